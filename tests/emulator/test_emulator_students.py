@@ -304,3 +304,16 @@ def test_strided_and_empty_arguments():
     both = np.arange(8.0)
     clean(kernel, 2, 2, both[::2], both[::-2], np.zeros((0, 3)))
     assert both.tolist() == [0, 6, 2, 4, 4, 2, 6, 0]
+
+
+def test_every_spelling_of_a_power_is_ieee():
+    def kernel(x, out):
+        i = cuda.grid(1)
+        out[0, i] = x[i] ** 0.5
+        out[1, i] = math.pow(x[i], 0.5)
+        out[2, i] = cuda.libdevice.pow(x[i], 0.5)
+
+    out = np.zeros((3, 3))
+    clean(kernel, 1, 3, np.array([-np.inf, -0.0, 9]), out)
+    assert out.tolist() == [[np.inf, 0, 3]] * 3
+    assert not np.signbit(out).any()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fractalnb.emulator.arithmetic import FLOAT32, FLOAT64, INT64, binary, convert
+from fractalnb.emulator.arithmetic import FLOAT32, FLOAT64, INT64, binary, convert, power
 from fractalnb.emulator.code import Intrinsic
 from fractalnb.emulator.indexing import Slice, as_indices, by_shape, get_item, integer, is_tuple, set_item
 from fractalnb.emulator.library import numeric
@@ -82,7 +82,7 @@ _APPROXIMATED = ("exp", "log", "log2", "log10", "sin", "cos", "tan")  # by the G
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*_APPROXIMATED, "exp2", "sqrt", "tanh", "fabs", "fmin", "fmax")},
     **{name: getattr(np, name) for name in ("floor", "ceil")},
-    "pow": np.power,
+    "pow": power,
     "erf": numeric.erf,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

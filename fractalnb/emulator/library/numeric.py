@@ -53,7 +53,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "copysign": np.copysign,
     "fmod": np.fmod,
     "nextafter": np.nextafter,
-    "pow": np.power,
+    "pow": power,
 }
 
 
