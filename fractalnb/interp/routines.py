@@ -44,7 +44,7 @@ def _write_routine(evaluate: Evaluator, routine: Routine) -> None:
             yield axis, evaluate.memory.load("%points", INDEX, row * len(routine.listed) + place)
 
     def point(row: Value) -> list[Value]:
-        inner = evaluate.binding(routine.row, cast(row, INDEX)) if routine.row else evaluate
+        inner = evaluate.binding(routine.row, cast(row, INDEX))
         for axis, index in indices(row):
             inner = inner.binding(axis, index)
         masked = [axis for axis in routine.listed if axis.length is not axis.capacity]
@@ -54,10 +54,7 @@ def _write_routine(evaluate: Evaluator, routine: Routine) -> None:
         _write_if_live(inner, masked, routine.body)
         return []
 
-    if routine.listed or routine.row:
-        code.count(count, 1, [], point)
-    else:
-        _write(evaluate, routine.body)
+    code.count(count, 1, [], point)
     code.lines.append("ret void")
 
 

@@ -50,7 +50,7 @@ class Routine:
     name: str
     listed: tuple[Axis, ...]
     body: list[Loop | Store]
-    row: Axis | None = None
+    row: Axis
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,9 @@ def _product_batches(
     if not set(product.owners) <= set(steps):
         by_size, starts = _grouped([*(points[axis][order] for axis in steps), sizes], count)
         order, sizes = order[by_size], sizes[by_size]
+    rows = np.empty(count, INDEX)
+    rows[order] = np.arange(count) - starts[:-1].repeat(np.diff(starts))
+    points = points | {product.scatter.row: rows}
     table, owners = _table(points, product.listed, order), _table(points, product.owners, order)
     runs = zip(starts[:-1].tolist(), starts[1:].tolist(), sizes[starts[:-1]].tolist(), strict=True)
     cuts = [(*cut, size) for start, stop, size in runs for cut in _cut(product, start, stop, size)]

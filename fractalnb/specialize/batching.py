@@ -65,14 +65,14 @@ def batch_program(function: Function, schedule: Schedule, explain: int | None = 
         rewrite(nest)
         verify_nest(nest, rewrite.__name__)
     nodes = order_loops(nest.definitions)
-    return nest, _Batcher(nest, Storage(nest, nodes, schedule.rings)).program(nodes)
+    row = bound_axis(nest, algebra.constant(LARGEST_INDEX))
+    return nest, _Batcher(nest, Storage(nest, nodes, row, schedule.rings), row).program(nodes)
 
 
 class _Batcher:
-    def __init__(self, nest: Nest, storage: Storage) -> None:
-        self._nest, self._storage = nest, storage
+    def __init__(self, nest: Nest, storage: Storage, row: Axis) -> None:
+        self._nest, self._storage, self._row = nest, storage, row
         self._alarms = Array("alarms", INDEX)
-        self._row = bound_axis(nest, algebra.constant(LARGEST_INDEX))
         self._scratch: list[Array] = []
         self._places: dict[Expression, Place] = {}
 
@@ -100,7 +100,8 @@ class _Batcher:
         if isinstance(node, Definition) and (found := as_outer_sum(node)):
             return self._outer_products(node, found)
         listed = closure(steps)
-        return Routine(", ".join(each.name for each, _ in enclosing([node])), listed, self._statements(node, listed))
+        name = ", ".join(each.name for each, _ in enclosing([node]))
+        return Routine(name, listed, self._statements(node, listed), self._row)
 
     def _step(self, nodes: Sequence[Node], steps: tuple[Axis, ...]) -> list[Work]:
         """Neighbouring routines are one, if no point of theirs needs another: each then finishes while it is cached."""
@@ -118,7 +119,7 @@ class _Batcher:
                 and isinstance(last := works[-1], Routine)
                 and all(in_place_along(x, work.listed) for x in needed)
             ):
-                works[-1] = Routine(f"{last.name}, {work.name}", work.listed, last.body + work.body)
+                works[-1] = Routine(f"{last.name}, {work.name}", work.listed, last.body + work.body, self._row)
                 joined.update(members)
             else:
                 works.append(work)

@@ -11,11 +11,13 @@ import numpy as np
 from fractalnb.data.dtypes import FLOAT32, HALVES
 from fractalnb.ir import algebra
 from fractalnb.ir.batch import Array, Place
-from fractalnb.ir.expression import Axis, Expression, closure
+from fractalnb.ir.expression import ADDRESS, Axis, Expression, closure
 from fractalnb.ir.nest import Buffer, Definition, Nest
-from fractalnb.specialize.dependence import distance, indices_of, reads
+from fractalnb.specialize.dependence import distance, indices_of, reads, sources
 from fractalnb.specialize.layout import RING_STEPS, address, element_count
 from fractalnb.specialize.loop_order import Node, Recurrence, enclosing, in_place_along, is_product
+from fractalnb.specialize.outer_sums import as_outer_sum
+from fractalnb.specialize.products import owners
 
 _Loops = tuple[Recurrence, ...]
 _Uses = Sequence[tuple[Expression, _Loops]]
@@ -26,12 +28,17 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 
 class Storage:
-    """An array for each buffer. An equation is laid out as a stand-in that lacks the axes it need not keep."""
+    """An array for each buffer. An equation is laid out as a stand-in that lacks the axes it need not keep.
 
-    def __init__(self, nest: Nest, nodes: Sequence[Node], reuse: bool) -> None:
+    A product that its own step uses up stays as BLAS wrote it: by `row`, which numbers the points of that step.
+    """
+
+    def __init__(self, nest: Nest, nodes: Sequence[Node], row: Axis, reuse: bool) -> None:
         self.arrays: dict[Buffer, Array] = {buffer: Array(buffer.name, buffer.dtype) for buffer in nest.inputs}
         self.stand_ins: dict[Definition, Definition] = {}
+        self._row, self._by_row = row, dict[Definition, int]()  # how many of its axes the row stands for
         around = dict(enclosing(nodes))
+        batched = {each for each in around if is_product(each) or as_outer_sum(each)}
         uses: dict[Buffer, list[tuple[Expression, _Loops]]] = defaultdict(list)
         for reader, loops in around.items():
             for read in reads(reader):
@@ -43,9 +50,18 @@ class Storage:
             stand_in = self.stand_ins[definition] = _stand_in(definition, loops if shrinks else (), uses[definition])
             dtype = widened(definition.dtype) if is_product(definition) else definition.dtype
             self.arrays[definition] = Array(definition.name, dtype, element_count(stand_in))
+            if reuse and is_product(definition) and not any(definition in sources(each) for each in batched):
+                listed = closure(loop.axis for loop in loops)
+                if _is_used_up(definition, listed, loops, uses[definition]):
+                    self._by_row[definition] = len(listed)
 
     def place(self, read: Expression) -> Place:
         array = self.arrays[read.detail]
+        if listed := self._by_row.get(read.detail):
+            sizes = [axis.size or 0 for axis in read.detail.axes[listed:]]
+            return Place(
+                array, algebra.flat_index([algebra.at(self._row), *read.operands[listed:]], [1, *sizes], ADDRESS)
+            )
         if stand_in := self.stand_ins.get(read.detail):
             indices = indices_of(read)
             read = algebra.read(stand_in, [indices[axis] for axis in stand_in.axes])
@@ -65,6 +81,18 @@ def _stand_in(definition: Definition, loops: _Loops, uses: _Uses) -> Definition:
         if loop.axis not in spent and _can_ring(axes, loops[:level], loop, uses)
     ]
     return replace(definition, axes=axes, ring=rings[-1] if rings else None)
+
+
+def _is_used_up(product: Definition, listed: tuple[Axis, ...], loops: _Loops, uses: _Uses) -> bool:
+    """Whether each step has one matrix, and its readers go through the product's own points in the same step."""
+    own = tuple(axis for axis in product.axes if axis.kind != "leaf")
+    if own != listed or not owners(product.body) - {product.axes[-1]} <= {loop.axis for loop in loops}:
+        return False
+    exact = all(axis.length is axis.capacity for axis in listed)
+    return exact and all(
+        tuple(loop for loop in around if loop.on_host) == loops and in_place_along(read, listed)
+        for read, around in uses
+    )
 
 
 def _is_in_step(read: Expression, around: _Loops, loops: _Loops) -> bool:

@@ -18,8 +18,8 @@ def test_a_step_is_one_product_and_one_routine_however_many_rows_it_has():
         given = stacked_lstm.inputs(np.random.default_rng(0), depth=1, hidden=32, lengths=lengths)
         return launches(stacked_lstm.stacked_lstm, *given.values())
 
-    # The product also gathers and scatters its rows.
-    assert count([9, 0, 3, 9]) - count([8, 0, 3, 8]) == 4
+    # The product also gathers its rows. The routine reads the results where they lie.
+    assert count([9, 0, 3, 9]) - count([8, 0, 3, 8]) == 3
     assert count([9, 0, 3, 9] * 5) == count([9, 0, 3, 9])
 
 
@@ -46,3 +46,16 @@ def test_more_steps_than_a_short_sort_key_holds():
     lengths = [300, 1, 257]
     result = program.on("cpu")(ft.from_lengths(np.ones((558, 32), "float32"), lengths), np.eye(32, dtype="float32"))
     assert result.values.tolist() == [[length] * 32 for length in lengths]
+
+
+@pytest.mark.parametrize(("leaf", "rows"), [((1, 520), 2300), ((3, 37), 9)])
+def test_a_step_reads_its_product_in_place_though_it_is_cut_or_has_several_lines(leaf, rows):
+    @ft.program
+    def program(xss, w):
+        return ft.map(lambda xs: ft.scan(lambda h, x: ft.tanh(h @ w)[::-1] + x, xs, init=ft.ones(leaf)), xss)
+
+    random = np.random.default_rng(0)
+    lengths = random.integers(0, 4, rows)
+    xss = ft.from_lengths(random.normal(size=(lengths.sum(), *leaf)).astype("float32"), lengths)
+    w = random.normal(0, leaf[1] ** -0.5, (leaf[1], leaf[1])).astype("float32")
+    np.testing.assert_allclose(program.on("cpu")(xss, w).values, program.on("interp")(xss, w).values, atol=1e-4)
