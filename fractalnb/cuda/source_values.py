@@ -266,6 +266,6 @@ class BlockPrinter:
                     self.writer.line(f"{self.code(carry)} = {self.code(value)}")
 
     def _do_when(self, statement: Statement[Tile]) -> None:
-        for header, region in zip((f"if {self.code(statement.operands[0])}", "else"), statement.regions, strict=True):
+        for header, region in zip((f"if {self.code(statement.operands[0])}", "else"), statement.regions, strict=False):
             with self.writer.block(header):
                 self.block(region)

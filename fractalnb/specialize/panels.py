@@ -101,7 +101,8 @@ class Panels:
     def barrier(self, reason: str) -> None:
         self._builder.effect("barrier", reason=reason)
 
-    def bytes_left(self, count: Expression, itemsize: int) -> Expression:
+    @staticmethod
+    def bytes_left(count: Expression, itemsize: int) -> Expression:
         """What one copy reads of a row that has `count` elements from there on."""
         return algebra.multiply(algebra.maximum(algebra.minimum(count, VECTOR_BYTES // itemsize), 0), itemsize)
 

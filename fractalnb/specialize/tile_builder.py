@@ -101,6 +101,15 @@ class TileBuilder:
         self.location, self.in_loop = outside
         return self.effect("loop", (start, stop, *carries), [carry.type for carry in carries], [block], step=step)
 
+    def branch(self, condition: Value, *sides: Callable[[], object]) -> None:
+        """The first of `sides` where `condition` holds, and elsewhere the second, if there is one."""
+        regions = []
+        for side in sides:
+            with self.region() as region:
+                side()
+            regions.append(region)
+        self.effect("when", [condition], regions=regions)
+
     def finish(self) -> Block[Tile]:
         self._drop_unused(self._scopes[0], set())
         return self._scopes[0]
