@@ -11,7 +11,7 @@ from fractalnb.cuda.source_roles import RolesFrame
 from fractalnb.cuda.source_text import TYPE_NAMES, printable
 from fractalnb.ir.chain import ChainKernel
 from fractalnb.ir.launch import Kernel, Parameter
-from fractalnb.ir.tile import TileKernel, TileStage
+from fractalnb.ir.tile import COMPUTE_THREADS, TileKernel, TileStage
 
 
 def print_kernel(kernel: TileKernel) -> Kernel:
@@ -47,7 +47,8 @@ def describe_stage(each: TileStage) -> str:
         return f"{tiling.instruction}, tiles of {tiling.rows} rows by {columns} columns, {depth} deep{cells}"
     if tiling.lanes > 1:
         return f"{tiling.lanes} threads for each element"
-    return f"a thread for each {f'{tiling.width} elements' if tiling.width > 1 else 'element'}"
+    elements = tiling.width * tiling.rows // COMPUTE_THREADS
+    return f"a thread for each {f'{elements} elements' if elements > 1 else 'element'}"
 
 
 def _module(frame: Frame, parameters: tuple[Parameter, ...]) -> str:

@@ -217,6 +217,7 @@ class RolesFrame(Frame):
             if self.kernel.pinned:
                 writer.line("task = int32(tile.load(successors, tile.floor_divide(task, crew), True, 1) + member)")
             else:
+                self._await_last_start()
                 writer.line("task = ptx.draw_ticket(counters, 0)", "a task waits only for earlier tickets")
             with writer.block("if task >= stop_task"):
                 writer.line("break")
@@ -232,6 +233,12 @@ class RolesFrame(Frame):
             if ahead < self.pipeline.teams:
                 writer.line(f"mailbox[box, {part}] = -1", "there are no more tasks")
                 writer.line("ptx.mbarrier_arrive(posted + 8 * box)")
+
+    def _await_last_start(self) -> None:
+        """A task drawn behind one that cannot start would be kept from idle blocks."""
+        box, lap = f"(turn - 1 & {self.boxes - 1})", f"turn - 1 >> {self.boxes.bit_length() - 1} & 1"
+        with self.writer.block("if turn > 0"):
+            self.writer.line(f"ptx.mbarrier_wait(late + 8 * {box}, {lap})", "for speed: the last task can start")
 
     def _free_mailbox(self, reused: bool = True) -> None:
         self._open_mailbox("taken" if reused else None, "lap ^ 1")

@@ -6,7 +6,7 @@
     shuffle(x), shuffle_from(x, lane)   lanes: the xor of the two lanes
     reduce(x)                           axis, name; within a fragment
     loop(start, stop, carry, ...)       step; region (index, carry, ...) -> (carry, ...)
-    when(condition)                     two regions
+    when(condition)                     a region, and perhaps another for otherwise
     barrier, warp_barrier               reason
     fma(total, a_tile, b_tile, rows, columns)                            depth, width
     half(tile, start)                   of a double buffer: number (start // step + shift) % 2
@@ -74,7 +74,7 @@ class Tiling:
     """How a stage is cut into tasks. A *cell* is the tasks that share a point and `cell_rows` of the plan's rows."""
 
     instruction: Literal["element", "fma", "mma", "wgmma"]
-    rows: int  # of a tile; in an element stage each thread is a row
+    rows: int  # of a tile; in an element stage each thread has one, or a few
     row_size: int  # how many of those one of the plan's rows takes
     cell_rows: int
     column_tiles: int = 1

@@ -1,4 +1,4 @@
-"""A stage with no tiled product: each thread computes one element or one short vector."""
+"""A stage with no tiled product: each thread computes one element, or a few short vectors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, INDEX, LARGEST_INDEX, Axis, Expression
 from fractalnb.ir.skeleton import Block
-from fractalnb.ir.tile import Tile, Tiling
+from fractalnb.ir.tile import COMPUTE_THREADS, Tile, Tiling
 from fractalnb.specialize.evaluation import Binding, Evaluator, Task, held
 from fractalnb.specialize.placement import bind_rows, field, named, ramp, store_all, thread
 from fractalnb.specialize.tile_builder import Value
@@ -18,6 +18,8 @@ def lower_elements(task: Task, tiling: Tiling) -> Block[Tile]:
     task.lanes = tiling.lanes
     dtype = INDEX if tiling.row_size * tiling.cell_rows < LARGEST_INDEX - tiling.rows else ADDRESS
     flat = named(task, algebra.affine([(field(task, "part"), tiling.rows), (thread(task), 1)], dtype), "element")
+    if (vectors := tiling.rows // COMPUTE_THREADS) > 1:
+        flat = algebra.affine([(flat, 1), (ramp(task, "down", vectors, 1, COMPUTE_THREADS), 1)], dtype)
     sizes = [1, *(axis.size or 0 for axis in stage.lines), stage.column_count // tiling.width, tiling.lanes]
     row, *lines, run, lane = algebra.split_index(flat, [max(size, 1) for size in sizes])
     evaluate, exists = bind_rows(task, row, lines)

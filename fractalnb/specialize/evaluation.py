@@ -284,7 +284,10 @@ class Evaluator:
             return [combine(total, self.binding({axis: Binding(held(index))})(body, guard))]
 
         start = self(algebra.remainder(held(self.task.kernel.thread), lanes))
-        (total,) = builder.loop(axis.name, start, stop, lanes, [builder.constant(identity(kind, dtype), dtype)], step)
+        total = builder.constant(identity(kind, dtype), dtype)
+        if (run := max((self.bindings[each].run for each in expression.axes), default=1)) > 1:
+            (total,) = builder.effect("full", [total], [Tile(dtype, (1, run))])
+        (total,) = builder.loop(axis.name, start, stop, lanes, [total], step)
         while lanes > 1:
             lanes //= 2
             total = combine(total, *builder.effect("shuffle", [total], [total.type], lanes=lanes))

@@ -29,6 +29,7 @@ from fractalnb.specialize.overwriting import assign_overwrites
 from fractalnb.specialize.products import isolate_products, share_accumulators, split_at_seams, unpack
 from fractalnb.specialize.rings import assign_rings
 from fractalnb.specialize.rowwise.forming import form_row_loops, form_row_stages
+from fractalnb.specialize.seams import reduce_pieces
 from fractalnb.specialize.stages import make_groups
 from fractalnb.specialize.sweeps import form_sweeps
 
@@ -42,6 +43,7 @@ def _passes(schedule: Schedule, target: Target) -> list[Callable[[Nest], None]]:
         (forward_copies, schedule.fuse),
         (pin_compared, True),
         (join_outer_products, schedule.fuse and schedule.pack),
+        (reduce_pieces, schedule.split_reductions),
         (fuse_producers, schedule.fuse),
         (unpack, not schedule.pack),
         (split_at_seams, True),

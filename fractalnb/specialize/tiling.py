@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import Expression, find
+from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group, Stage
 from fractalnb.ir.tile import COMPUTE_THREADS, Tiling
@@ -17,12 +17,15 @@ from fractalnb.specialize.forming import FormedStage
 from fractalnb.specialize.instructions import fits_tensor_cores, tensor_instruction
 from fractalnb.specialize.layout import VECTOR_BYTES, address, stride_along
 from fractalnb.specialize.mma_tiling import mma_tiling
+from fractalnb.specialize.rowwise.work import has_contiguous_results, is_plain
 from fractalnb.specialize.wgmma_tiling import wgmma_tiling
 
 # Row counts fall into four classes, and each class is compiled once. These are the most that the first three hold.
 ROW_CLASSES = (16, 64, 255)
 _ELEMENT_CELL = 128  # rows, where no product decides
 _WARP = 32
+_MOST_VECTORS, _MOST_LOADS = 4, 48  # for one thread of an element stage
+_SHORT_REDUCTION = 16
 _LARGEST_CELL = 1 << 30
 # The weights of the layers that run together should take about this much of the L2 cache.
 _BAND_BYTES = 32 << 20
@@ -56,7 +59,25 @@ def choose_tilings(group: Group, rows_class: int, schedule: Schedule, target: Ta
         tiling = tilings[stage]
         filling = max(tiling.rows // tiling.bundle // tiling.row_size, 1 if stage.products else _ELEMENT_CELL)
         cell_rows[stage.rows] = min(cell_rows.get(stage.rows, filling), tiling.cell_rows)
-    return {stage: replace(tiling, cell_rows=cell_rows[stage.rows]) for stage, tiling in tilings.items()}
+    tilings = {stage: replace(tiling, cell_rows=cell_rows[stage.rows]) for stage, tiling in tilings.items()}
+    if tasks := max((each.column_tiles for each in tilings.values() if each.instruction == "wgmma"), default=0):
+        return {stage: _coarsened(stage, tiling, tasks) for stage, tiling in tilings.items()}
+    return tilings
+
+
+def _coarsened(stage: Stage, tiling: Tiling, tasks: int) -> Tiling:
+    """An element stage beside a product of that many tasks. A block runs one at a time, so more only add latencies."""
+    bodies = [definition.body for definition in stage.definitions]
+    if (
+        tiling.instruction != "element"
+        or isinstance(stage, FormedStage)
+        or tiling.width == 1
+        or find("reduce", *bodies)
+    ):
+        return tiling
+    spare = tiling.cell_rows * tiling.row_size // (tiling.rows * tasks)
+    vectors = min(spare, _MOST_VECTORS, _MOST_LOADS // max(len(find("read", *bodies)), 1))
+    return replace(tiling, rows=tiling.rows * _power_of_two_below(vectors))
 
 
 def _power_of_two_below(number: int) -> int:
@@ -77,15 +98,25 @@ def _product(group: Group, stage: Stage, rows_class: int, schedule: Schedule, ta
 
 
 def _element(stage: Stage, rows_class: int) -> Tiling:
-    reductions = find("reduce", *(definition.body for definition in stage.definitions))
+    bodies = [definition.body for definition in stage.definitions]
+    reductions = find("reduce", *bodies)
+    short = all(_is_short(reduction, stage.column) for reduction in reductions) and all(map(is_plain, bodies))
     width = lanes = 1
-    if not reductions and not stage.loops:
+    if (short or not reductions) and not stage.loops:
         longest = VECTOR_BYTES // max(2, *(definition.dtype.itemsize for definition in stage.definitions))
         width = math.gcd(longest, stage.column_count) if stage.column_count else 1
     elif not stage.loops:
         lanes = max(_lanes(stage, reduction, rows_class) for reduction in reductions)
     row_size = max(stage.line_count * stage.column_count // width * lanes, 1)
     return Tiling("element", COMPUTE_THREADS, row_size, max(_LARGEST_CELL // row_size, 1), width=width, lanes=lanes)
+
+
+def _is_short(reduction: Expression, column: Axis | None) -> bool:
+    """Whether it is a few steps over whole vectors of neighbouring results."""
+    count = reduction.operands[1]
+    if column is None or count.high > _SHORT_REDUCTION or not all(axis.kind != "leaf" for axis in count.axes):
+        return False
+    return has_contiguous_results(reduction, column)
 
 
 def _lanes(stage: Stage, reduction: Expression, rows_class: int) -> int:

@@ -3,12 +3,14 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from specialize_helpers import main_group, sample, work_on
 
 import fractalnb as ft
 from fractalnb.emulator.device import EmulatedDevice
 from fractalnb.runtime.driver import run_on_device
+from fractalnb.testing import Random
 
 ORDERING = re.compile(r"(cuda\.syncthreads|ptx\.\w*(barrier|wait|fence|drain|arrive|add_release)\w*)\(")
 
@@ -18,7 +20,15 @@ def stack(lengths, dtype, target="sm_90", **schedule):
     return work_on(made, ft.Schedule(launch="persistent", **schedule), target)
 
 
+def outer_sum():
+    program = ft.program(lambda xs, ys: ft.sum(ft.map(ft.outer, xs, ys)))
+    return work_on(
+        (program, {name: Random("float16", (128,), 500).draw(np.random.default_rng(0)) for name in ("xs", "ys")})
+    )
+
+
 KERNELS = {
+    "outer sum": outer_sum,
     "fma": lambda: stack((3, 2), "float32", "sm_75"),
     "mma": lambda: stack((3, 2), "float16", "sm_86", rows=128, slots=3),
     "wgmma in teams": lambda: stack((3, 2), "float16", rows=64, columns=128, slots=2),
@@ -48,7 +58,9 @@ def has_hazard(work, kernel, runs):
 @pytest.mark.parametrize("name", [*list(KERNELS)[:-1], pytest.param("wgmma, compact", marks=pytest.mark.sampled(0))])
 def test_every_ordering_is_needed(name):
     work = KERNELS[name]()
-    kernel = work.source(main_group(work))
+    kernel = work.source(work.plan.groups[0] if name == "outer sum" else main_group(work))
+    # The others must suffice without a wait that is only for speed, and it could hide their absence.
+    kernel = replace(kernel, source=re.sub(r"ptx\..*# for speed.*", "pass", kernel.source))
     assert not has_hazard(work, kernel, 1)
     lines = kernel.source.splitlines()
     places = [place for place, line in enumerate(lines) if ORDERING.search(line)]

@@ -1,9 +1,11 @@
 """A weight's gradient, and any other sum of outer products over lists, is one product."""
 
+import numpy as np
 import pytest
 from specialize_helpers import checked, drawn, main_group, sample, work_on
 
 import fractalnb as ft
+from fractalnb.ir.skeleton import walk
 from fractalnb.testing import Random, assert_agrees, differentiated
 
 
@@ -65,3 +67,40 @@ def test_training_a_stack_is_two_wavefronts_and_a_product_for_each_weight(name):
 def test_gradients_on_tensor_cores(name, target, device):
     program, arguments = sample(name, depth=2, hidden=32, lengths=(3, 0, 2), dtype="float16")
     assert outer_instructions(checked((differentiated(program), arguments), device, target=target))
+
+
+@pytest.mark.parametrize(("columns", "searches"), [(256, 1), (64, 4), (40, 0)])
+def test_threads_share_the_search_for_a_row_once_for_each_piece_of_a_tile(columns, searches, device):
+    def program(xss, yss, zss):
+        def sequence(xs, ys, zs):
+            return ft.sum(ft.map(lambda x, y, z: ft.outer(x, ft.concat([y, z, z, y])), ft.shift(xs, 1), ys, zs[::-1]))
+
+        return ft.sum(ft.map(sequence, xss, yss, zss))
+
+    left, right = (Random("float16", (size,), [300, 0, 90]) for size in (24, columns))
+    work = checked(drawn(program, {"xss": left, "yss": right, "zss": right}), device)
+    (stage,) = (
+        each for group in work.plan.groups for each in group.kernel.stages if each.tiling.instruction == "wgmma"
+    )
+    assert [statement.operation for statement in walk(stage.compute)].count("shuffle_from") == 1 + searches
+
+
+def test_a_backward_step_has_as_many_element_tasks_as_products(device):
+    program, arguments = sample("stacked_lstm", depth=2, hidden=64, lengths=(1, 0, 2) * 14, dtype="float16")
+    work = checked((differentiated(program), arguments), device, ft.Schedule(rows=128, columns=128))
+    (kernel,) = (group.kernel for group in work.plan.groups if len(group.kernel.stages) > 1)
+    elements, product = (each.tiling for each in kernel.stages)
+    assert elements.rows > 256
+    assert elements.cell_rows * elements.row_size // elements.rows == product.column_tiles
+
+
+@pytest.mark.parametrize(("sizes", "pieces"), [((64, 72, 129), 3), ((64, 8), 0)])
+@pytest.mark.parametrize("reduce", [ft.sum, ft.max])
+def test_a_reduction_of_wide_pieces_takes_each_by_itself(reduce, sizes, pieces, device):
+    def program(*parts):
+        return ft.map(lambda *rows: 2 * reduce(ft.map(lambda *xs: ft.concat(xs), *rows)), *parts)
+
+    random = np.random.default_rng(0)
+    parts = [ft.from_lengths(random.normal(size=(40, size)).astype("float32"), [1, 30, 9]) for size in sizes]
+    work = checked((ft.program(lambda parts: program(*parts)), {"parts": parts}), device)
+    assert sum(each.name.endswith("_piece") for each in work.nest.definitions) == pieces

@@ -130,4 +130,22 @@ def attend(scope: Scope) -> None:
     scope.let(f"({finish.format(last)}).astype({query.dtype!r})", exact=False, bound=4)
 
 
+def total(scope: Scope) -> None:
+    """A reduction, over a nest of its own, of joined rows or of their outer products: the forms of a gradient."""
+    levels, dtype = new_levels(scope, scope.one_of(1, 2, 2), (), (1, 1, 2, 3, 5)), scope.draft.dtype
+    sizes = [scope.one_of(64, 64, 65, 72, 128) for _ in range(scope.one_of(2, 2, 3))]
+    lists = [scope.draft.argument(Random(dtype, (size,), scale=1), levels) for size in sizes]
+    names = [scope.draft.name("piece") for _ in lists]
+    term = f"ft.concat([{', '.join(scope.one_of('{}', '{}', '-{}').format(name) for name in names)}])"
+    if outer := scope.chance(0.4):
+        term = f"ft.outer({names[0]}[: {scope.one_of(8, 24, 33)}], {term})"
+    for level in range(len(levels)):
+        items = [
+            f"{name}s" if level + 1 < len(levels) else str(whole) for name, whole in zip(names, lists, strict=True)
+        ]
+        reduction = "sum" if outer or level else scope.one_of("sum", "sum", "max", "min")
+        term, names = f"ft.{reduction}(ft.map(lambda {', '.join(names)}: {term}, {', '.join(items)}))", items
+    scope.let(term, exact=False, bound=16)
+
+
 RULES: dict[Callable[[Scope], None], float] = {multiply: 1.5, cell: 1, chain: 0.3}
