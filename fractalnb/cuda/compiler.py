@@ -81,7 +81,7 @@ def _finish(kernel: Kernel, text: str) -> str:
     assert entry is not None
     # Numba's names hold a counter, which would make the text depend on what was compiled before.
     text = re.sub(r"^.*NumbaEnv.*\n", "", text, flags=re.MULTILINE).replace(entry[1], entry_name(kernel))
-    if re.search(r"\b(wgmma|setmaxnreg)\.", text):
+    if re.search(r"\b(wgmma|setmaxnreg|multicast)[.:]", text):
         text = re.sub(r"^\.target sm_90\b", ".target sm_90a", text, flags=re.MULTILINE)
     # Dynamic shared memory is declared with its dtype's alignment, but is read as vectors.
     text = re.sub(r"(\.extern \.shared \.align) [1248] ", r"\1 16 ", text)

@@ -32,7 +32,8 @@ def print_kernel(kernel: TileKernel) -> Kernel:
         frame.shared_bytes,
         len(kernel.maps),
         kernel.blocks_per_processor,
-        cooperative=kernel.pinned,
+        cooperative=kernel.pinned or (kernel.persistent and kernel.cluster > 1),
+        cluster=kernel.cluster,
     )
 
 
@@ -44,7 +45,8 @@ def describe_stage(each: TileStage) -> str:
         columns = f"{accumulators} x {tiling.width}" if accumulators > 1 else str(tiling.width)
         cells = f", from up to {tiling.bundle} cells" * (tiling.bundle > 1)
         depth = tiling.depth * 2 // each.stage.products[0].dtype.itemsize if each.gather else tiling.depth
-        return f"{tiling.instruction}, tiles of {tiling.rows} rows by {columns} columns, {depth} deep{cells}"
+        pairs = ", in pairs that share their right operands" * (tiling.blocks > 1)
+        return f"{tiling.instruction}, tiles of {tiling.rows} rows by {columns} columns, {depth} deep{cells}{pairs}"
     if tiling.lanes > 1:
         return f"{tiling.lanes} threads for each element"
     elements = tiling.width * tiling.rows // COMPUTE_THREADS

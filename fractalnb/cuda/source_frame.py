@@ -37,7 +37,7 @@ class Frame:
         self.writer.reserve(*self.names, *kernel.fields, *own)
         self.name = self.writer.fresh(kernel.name)
         self.texts: dict[Value, Text] = {
-            each: Text(each.name) for each in (kernel.thread, kernel.cell, *kernel.fields.values())
+            each: Text(each.name) for each in (kernel.thread, kernel.rank, kernel.cell, *kernel.fields.values())
         }
         for source, variable in kernel.parameters.items():
             self.texts[variable] = Text(source if isinstance(source, str) else self.writer.fresh(variable.name))

@@ -47,8 +47,8 @@ def _descriptor_step(tiling: Tiling, rows: int) -> str:
 
 
 class Ring:
-    def __init__(self, pipeline: Pipeline, writer: Writer) -> None:
-        self._pipeline, self._writer = pipeline, writer
+    def __init__(self, pipeline: Pipeline, writer: Writer, blocks: int) -> None:
+        self._pipeline, self._writer, self._blocks = pipeline, writer, blocks
 
     def advance(self, steps: int = 1) -> None:
         laps, steps = divmod(steps, self._pipeline.slots)
@@ -120,17 +120,30 @@ class Ring:
         for matrix, column, depth, size in _boxes(tiling, feeds):
             number, contiguous = maps[matrix]
             corner = [_plus(first_column, column), _plus("start", depth)][:: -1 if contiguous else 1]
+            load = f"ptx.tma_load(tiles + {offset}"
+            if self._blocks > 1:
+                corner[1] += f" + rank * {(tiling.width if contiguous else tiling.depth) // 2}"
+                load = f"ptx.tma_load_both(tiles + {offset} + rank * {size // 2}"
             self._writer.line(
-                f"ptx.tma_load(tiles + {offset}, ptx.tensor_map({number}), full + 8 * slot, "
-                f"{', '.join(corner)}, {sheets[matrix]})"
+                f"{load}, ptx.tensor_map({number}), full + 8 * slot, {', '.join(corner)}, {sheets[matrix]})"
             )
             offset += size
+
+    def outlast(self) -> None:
+        with self._writer.block(f"for _ in range({self._pipeline.slots})", "stay until the other block's last signals"):
+            self._writer.line("ptx.mbarrier_wait(empty + 8 * slot, phase ^ 1)")
+            self.advance()
 
     # The consumers
 
     def _release(self, slot: str, condition: str = "") -> None:
         with self._writer.block(f"if {condition}thread & 127 == 0"):
-            self._writer.line(f"ptx.mbarrier_arrive(empty + 8 * {slot})")
+            self._free(slot)
+
+    def _free(self, slot: str) -> None:
+        self._writer.line(f"ptx.mbarrier_arrive(empty + 8 * {slot})")
+        if self._blocks > 1:
+            self._writer.line(f"ptx.mbarrier_arrive_other(empty + 8 * {slot})")
 
     def multiply(self, printer: BlockPrinter, statement: Statement[Tile]) -> None:
         writer, attributes, teams = self._writer, statement.attributes, self._pipeline.teams > 1
@@ -187,6 +200,6 @@ class Ring:
         with writer.block(f"for _ in range({statement.attributes['steps']})", "none of this group's rows is live"):
             with writer.block("if thread & 127 == 0"):
                 writer.line("ptx.mbarrier_wait(full + 8 * slot, phase)")
-                writer.line("ptx.mbarrier_arrive(empty + 8 * slot)")
+                self._free("slot")
             self.advance()
         writer.line("ptx.barrier(2 + (thread >> 7), 128)", "a thread a lap ahead would mistake the ring's phase")

@@ -6,6 +6,9 @@ through a ring of mailboxes, so each is at its own task.
 
 A *compact* block has half the copiers and one warp group less. Its tasks are long, so the copiers have time to watch
 for their own inputs, and the thread that finds tasks to publish them.
+
+The two blocks of a *pair* go through the same tasks, each with its own rows. Each streams half of the right operands
+into both rings, so a slot is free only when both have multiplied it.
 """
 
 from __future__ import annotations
@@ -30,13 +33,13 @@ _ALIGNMENT = 1024  # of the swizzle
 
 class RolesFrame(Frame):
     names = (*Frame.names, *RING_NAMES, "ring", "mailbox", "box", "lap", "turn", "lane", "signal", "member")
-    names += ("posted", "taken", "early", "late", "stored", "is_early")
+    names += ("posted", "taken", "early", "late", "stored", "is_early", "rank")
     barrier = f"ptx.barrier(1, {COMPUTE_THREADS})"
 
     def __init__(self, kernel: TileKernel) -> None:
         super().__init__(kernel)
         assert kernel.pipeline is not None
-        self.pipeline, self.ring = kernel.pipeline, Ring(kernel.pipeline, self.writer)
+        self.pipeline, self.ring = kernel.pipeline, Ring(kernel.pipeline, self.writer, kernel.cluster)
         self.products = [each for each in kernel.stages if each.gather]
         self.letter = ["cell", *self.fields("signal_", "wait_", "need_")]  # what a mailbox holds
         self.boxes = _MAILBOXES
@@ -51,7 +54,11 @@ class RolesFrame(Frame):
         slots, teams, boxes = self.pipeline.slots, self.pipeline.teams, self.boxes
         barriers = {
             "full": (slots, self.pipeline.copiers + 1, "a slot's operands have landed"),
-            "empty": (slots, COMPUTE_THREADS // _WARP_GROUP // teams, "they have been multiplied"),
+            "empty": (
+                slots,
+                COMPUTE_THREADS // _WARP_GROUP // teams * self.kernel.cluster,
+                "they have been multiplied",
+            ),
         }
         if teams > 1:
             barriers["baton"] = teams, _WARP_GROUP, "it is a team's turn on the tensor cores"
@@ -108,7 +115,10 @@ class RolesFrame(Frame):
         for name, (count, arrivals, _) in self.barriers.items():
             with writer.block(f"if thread < {count}"):
                 writer.line(f"ptx.mbarrier_init({name} + 8 * thread, {arrivals})")
-        writer.line("cuda.syncthreads()", "the barriers are set up above, and used below")
+        if self.kernel.cluster > 1:
+            writer.line("rank = int32(cuda.blockIdx.x & 1)")
+        barrier = "ptx.pair_barrier()" if self.kernel.cluster > 1 else "cuda.syncthreads()"
+        writer.line(barrier, "the barriers are set up above, and used below")
         for name in ("slot", "phase", "turn"):
             writer.line(f"{name} = int32(0)")
 
@@ -132,12 +142,16 @@ class RolesFrame(Frame):
                 if fetches:
                     writer.line("ptx.mbarrier_arrive(taken + 8 * box)")
             else:
-                writer.line(f"task = {'first_task + ' * kernel.group.has_waits}turn * cuda.gridDim.x + cuda.blockIdx.x")
+                writer.line(f"task = {'first_task + ' * kernel.group.has_waits}{self._task_in_turn()}")
                 with writer.block("if task >= stop_task"):
                     writer.line("break")
                 self.read_cell(name for name in names if name != "cell")
             yield
             writer.line(f"turn = int32(turn + {stride})")
+
+    def _task_in_turn(self) -> str:
+        place = "turn * cuda.gridDim.x + cuda.blockIdx.x"
+        return f"({place} >> 1)" if self.kernel.cluster > 1 else place
 
     def _open_mailbox(self, barrier: str | None, parity: str) -> None:
         self.writer.line(f"box = int32(turn & {self.boxes - 1})")
@@ -177,7 +191,8 @@ class RolesFrame(Frame):
                 self.ring.advance(self.pipeline.steps)
 
     def _compute(self, each: TileStage) -> None:
-        if self.kernel.persistent and not each.gather:
+        has_gate = any(statement.operation == "gate" for statement in each.compute.statements)
+        if self.kernel.persistent and not (each.gather or has_gate):
             self._gate("late")
         self.print(each.compute)
         if any(operand.type.place == "shared" for statement in walk(each.compute) for operand in statement.operands):
@@ -206,6 +221,8 @@ class RolesFrame(Frame):
             for name, last in kept.items():
                 writer.line(f"{last} = {name}")
             self.stages(lambda each: self.print(each.stream), self.products)
+        if self.kernel.cluster > 1:
+            self.ring.outlast()
 
     def _schedule(self) -> None:
         writer, part = self.writer, self.letter.index("part")
@@ -216,6 +233,8 @@ class RolesFrame(Frame):
             self._free_mailbox()
             if self.kernel.pinned:
                 writer.line("task = int32(tile.load(successors, tile.floor_divide(task, crew), True, 1) + member)")
+            elif self.kernel.cluster > 1:
+                writer.line(f"task = int32{self._task_in_turn()}", "a task waits only for earlier ones")
             else:
                 self._await_last_start()
                 writer.line("task = ptx.draw_ticket(counters, 0)", "a task waits only for earlier tickets")
@@ -264,6 +283,8 @@ class RolesFrame(Frame):
             mask = f"member < {'members' if kernel.bundle > 1 else 1}"
             for offset, name in enumerate((counter, need), first):
                 writer.line(f"{name} = tile.load(cells, (cell + member) * {width} + 2 * lane + {offset}, {mask}, 1)")
+            if kernel.cluster > 1:
+                writer.line(f"{need} = int32(2 * {need})", "both blocks of a pair signal")
             counts = [need]
             if "early" in polls:
                 writer.line(f"{is_early} = {self._is_early()}")

@@ -134,6 +134,8 @@ class EmulatedDevice:
                 f"{kernel.name} takes {len(kernel.parameters)} arguments and {kernel.tensor_maps} tensor maps, "
                 f"but is given {len(arguments)} and {len(maps)}."
             )
+        if blocks % kernel.cluster:
+            raise DeviceError(f"{kernel.name} runs in clusters of {kernel.cluster} blocks, but is given {blocks}.")
         for index, view in enumerate(maps):
             check_map(index, view)
         launch = Launch(
@@ -145,6 +147,7 @@ class EmulatedDevice:
             shared_limit=find_target(kernel.target).shared_bytes,
             shared_bytes=kernel.shared_bytes,
             blocks_per_processor=kernel.blocks_per_processor,
+            cluster=kernel.cluster,
             maps=maps,
             find_buffer=self._find,
             detailed=self.detailed,

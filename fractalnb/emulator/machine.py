@@ -76,6 +76,9 @@ class Block:
         self.paused = False  # lets another block run next
         self.restless: list[Group] = []  # asleep only to give the others a turn
         self.units: dict[type, Any] = {}
+        self.at_end: dict[Any, Callable[[], None]] = {}  # checks, each made once
+        if launch.cluster > 1:
+            launch.started[index] = self
 
     def unit(self, kind: Callable[[Block], State]) -> State:
         """The block's one instance of a piece of hardware, made when it is first used."""
@@ -97,7 +100,7 @@ class Block:
                 self.restless = []
                 launch.scheduler.make_room()
                 return True
-            elif any(group.polls or group.node.remote for group in self.groups):
+            elif launch.cluster > 1 or any(group.polls or group.node.remote for group in self.groups):
                 break
             elif not self.barriers.break_up():
                 self.report_deadlock()
@@ -138,6 +141,8 @@ class Block:
             self.groups.remove(group)
             self.alive &= ~group.lanes.bits
             self.launch.signals += 1
+            while self.at_end and not self.groups:
+                self.at_end.popitem()[1]()
             return
         group.node = node
         group.rounds = group.rounds[: node.depth]
@@ -180,6 +185,7 @@ class Launch:
     shared_limit: int
     shared_bytes: int = 0  # dynamic shared memory
     blocks_per_processor: int = 1
+    cluster: int = 1  # blocks that reach each other's shared memory
     maps: Sequence[TensorMap] = ()
     find_buffer: Callable[[int], Buffer | None] = lambda address: None
     detailed: bool = True  # count sectors and bank conflicts
@@ -200,6 +206,7 @@ class Launch:
         self.releases: dict[tuple[Buffer, int], Any] = {}  # what has been published through each word
         self.patterns: dict[Any, Any] = {}  # accesses to shared arrays that are known to be in bounds
         self.watched: list[Buffer] = []
+        self.started: dict[int, Block] = {}  # if they are in clusters
         self._reported: set[tuple[str, Place, int | None]] = set()
 
     def run(self, arguments: Sequence[Any]) -> None:
@@ -218,7 +225,7 @@ class Launch:
             for buffer in self.watched:
                 buffer.shadow = None
             # Blocks and groups refer to each other, so without this a buffer would outlive its last user.
-            self.variables, self.releases, self.watched = {}, {}, []
+            self.variables, self.releases, self.watched, self.started = {}, {}, [], {}
 
     def _watch_within(self, value: Any) -> None:
         if isinstance(value, Array):

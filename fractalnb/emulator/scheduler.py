@@ -23,8 +23,9 @@ _TICKETS_IN_A_TURN = (1, 1, 1, 2, 3)
 class Scheduler:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.unstarted = list(range(math.prod(launch.grid)))
-        launch.rng.shuffle(self.unstarted)
+        firsts = list(range(0, math.prod(launch.grid), launch.cluster))
+        launch.rng.shuffle(firsts)
+        self.unstarted = [first + place for first in firsts for place in range(launch.cluster)]
         self.resident: list[Block] = []
         self.aside: deque[Block] = deque()
         self.room = RESIDENT_BLOCKS

@@ -12,6 +12,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "rows": (None, 4, 8, 16, 32, 64, 128),
     "columns": (None, 32, 64, 128, 256),
     "slots": (None, 2, 3, 4, 5, 6, 7, 8),
+    "pairs": (None, True, False),
     "fuse": (True, False),
     "pack": (True, False),
     "wavefront": (True, False),
@@ -45,6 +46,7 @@ class Schedule:
     columns: int | None = None  # of a product's tile, all its accumulators together
     slots: int | None = None  # how many tiles of operands are in flight to the tensor cores
     band: int | None = None  # how many layers run at a time, so that their weights stay in the L2 cache
+    pairs: bool | None = None  # on Hopper, two blocks with different rows load their weights once for both
     fuse: bool = True  # keep values in registers between operations
     pack: bool = True  # run independent points that share weights as the rows of one tiled product
     wavefront: bool = True  # run cells as soon as their inputs are ready, not in the program's order

@@ -86,6 +86,11 @@ class Tiling:
     shared_bytes: int = 0  # of static shared memory that a formed stage adds to the kernel
     description: str = ""  # of a formed stage
     bundle: int = 1  # the most cells in one tile; they run at the same time and have the same weights
+    blocks: int = 1  # that share a task. Each has `rows` of its own, and fetches its part of the right operands for all
+
+    @property
+    def task_rows(self) -> int:
+        return self.rows * self.blocks
 
 
 @dataclass(frozen=True)
@@ -159,12 +164,14 @@ class TileKernel:
     fields: dict[str, Variable[Tile]]
     thread: Variable[Tile]
     cell: Variable[Tile] = field(default_factory=lambda: Variable(Tile(INDEX), "cell"))  # its row in the table
+    rank: Variable[Tile] = field(default_factory=lambda: Variable(Tile(INDEX), "rank"))  # of a block in its pair
     stages: list[TileStage] = field(default_factory=list)
     parameters: dict[Source, Variable[Tile]] = field(default_factory=dict)
     shared: list[Variable[Tile]] = field(default_factory=list)
     maps: list[MapSource] = field(default_factory=list)
     pipeline: Pipeline | None = None
     pinned: bool = False  # each block has a fixed list of tasks, in place of tickets
+    cluster: int = 1  # the blocks that share each task. Pairs take the tasks in turn, in place of tickets
     weight_fields: tuple[str, ...] = ()  # tasks that agree in these have the same right operands
     bundle: int = 1
     bundled_rows: int = 0  # of each cell in a bundle
@@ -172,6 +179,10 @@ class TileKernel:
     blocks_per_processor: int = 1
     panel_bytes: int = 0  # of dynamic shared memory, for the operands of "mma"
     threads: int = COMPUTE_THREADS  # that compute
+
+    def blocks_for(self, tasks: int, resident: int) -> int:
+        """The grid of a launch whose blocks loop over its tasks, if that many blocks fit the GPU at once."""
+        return min(tasks, max(resident // self.cluster, 1)) * self.cluster
 
 
 def record_fields(group: Group, bundled: bool = False) -> list[str]:

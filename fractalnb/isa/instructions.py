@@ -160,6 +160,27 @@ TMA_LOAD = Instruction(
 PROXY_FENCE = Instruction("proxy_fence", "fence.proxy.async;", least="sm_90")
 SHARED_PROXY_FENCE = Instruction("shared_proxy_fence", "fence.proxy.async.shared::cta;", least="sm_90")
 
+# Pairs: clusters of two blocks, which reach each other's shared memory
+
+PAIR_BARRIER = _hopper("pair_barrier", "barrier.cluster.arrive; barrier.cluster.wait;")
+MBARRIER_ARRIVE_OTHER = Instruction(
+    "mbarrier_arrive_other",
+    "{ .reg .b32 other; mov.u32 other, %cluster_ctarank; xor.b32 other, other, 1; "
+    "mapa.shared::cluster.u32 other, $0, other; mbarrier.arrive.shared::cluster.b64 _, [other]; }",
+    "",
+    "r",
+    "sm_90",
+)
+TMA_LOAD_BOTH = Instruction(
+    "tma_load_both",
+    "{ .reg .b16 both; mov.b16 both, 3; cp.async.bulk.tensor.3d.shared::cluster.global.tile"
+    ".mbarrier::complete_tx::bytes.multicast::cluster [$0], [$1, {$3, $4, $5}], [$2], both; }",
+    "",
+    "rlrrrr",
+    "sm_90",
+    exclusive=True,
+)
+
 # Warp groups
 
 WGMMA_COMMIT = _hopper("wgmma_commit", "wgmma.commit_group.sync.aligned;")

@@ -34,6 +34,7 @@ def _names(axes: Sequence[Axis]) -> str:
 def describe_launch(group: GroupPlan) -> str:
     tasks = sum(launch.stop_task - launch.first_task for launch in group.launches)
     counted = f"{tasks:,} task{'s' * (tasks != 1)}"
+    counted += " for pairs of blocks" * (group.kernel.cluster > 1)
     if not group.kernel.group.has_waits:
         return f"one grid of {counted}"
     launches = "one persistent launch" if group.kernel.persistent else f"{len(group.launches)} stepped launches"

@@ -17,7 +17,7 @@ from fractalnb.specialize.dependence import distances
 from fractalnb.specialize.evaluation import Evaluator, Task
 from fractalnb.specialize.layout import LONG_RUN, QUAD, address, has_long_runs
 from fractalnb.specialize.operands import is_half
-from fractalnb.specialize.placement import bind_rows, bind_run, field, named, ramp, store_all
+from fractalnb.specialize.placement import bind_rows, bind_run, field, first_row, named, ramp, store_all
 from fractalnb.specialize.tile_builder import Value
 
 
@@ -70,7 +70,7 @@ def tile_corner(task: Task, tiling: Tiling) -> tuple[Expression, Expression]:
     """The first row and the first column of the task's tile within its cell."""
     down, across = algebra.split_index(field(task, "part"), [1, tiling.column_tiles])
     first_column = algebra.multiply(across, tiling.width)
-    return named(task, algebra.multiply(down, tiling.rows), "top"), named(task, first_column, "first_column")
+    return named(task, first_row(task, tiling, down), "top"), named(task, first_column, "first_column")
 
 
 def bind_tile_rows(task: Task, row: Expression, *also: Expression) -> tuple[Evaluator, Expression]:

@@ -85,6 +85,4 @@ def list_cells(lengths: Lengths, stage: Stage, tiling: Tiling, rows: Rows) -> Ce
     points = {axis: found[axis] for axis in stage.points}
     live = rows.live_at(points[rows.sort_axis]) if rows.sort_axis in points else rows.count
     row_count = np.minimum(live - tile * each, each)
-    return Cells(
-        tile, points, row_count, (row_count * tiling.row_size + (tiling.rows - 1)) // tiling.rows * tiling.column_tiles
-    )
+    return Cells(tile, points, row_count, -(-row_count * tiling.row_size // tiling.task_rows) * tiling.column_tiles)

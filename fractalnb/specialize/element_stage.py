@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import ADDRESS, INDEX, LARGEST_INDEX, Axis, Expression
+from fractalnb.ir.expression import ADDRESS, INDEX, LARGEST_INDEX, Axis, Expression, find
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import COMPUTE_THREADS, Tile, Tiling
 from fractalnb.specialize.evaluation import Binding, Evaluator, Task, held
-from fractalnb.specialize.placement import bind_rows, field, named, ramp, store_all, thread
+from fractalnb.specialize.layout import address
+from fractalnb.specialize.placement import bind_rows, field, first_row, named, ramp, store_all, thread
 from fractalnb.specialize.tile_builder import Value
 
 
 def lower_elements(task: Task, tiling: Tiling) -> Block[Tile]:
     stage = task.stage
     task.lanes = tiling.lanes
-    dtype = INDEX if tiling.row_size * tiling.cell_rows < LARGEST_INDEX - tiling.rows else ADDRESS
-    flat = named(task, algebra.affine([(field(task, "part"), tiling.rows), (thread(task), 1)], dtype), "element")
+    dtype = INDEX if tiling.row_size * tiling.cell_rows < LARGEST_INDEX - tiling.task_rows else ADDRESS
+    first = first_row(task, tiling, field(task, "part"), dtype)
+    flat = named(task, algebra.affine([(first, 1), (thread(task), 1)], dtype), "element")
     if (vectors := tiling.rows // COMPUTE_THREADS) > 1:
         flat = algebra.affine([(flat, 1), (ramp(task, "down", vectors, 1, COMPUTE_THREADS), 1)], dtype)
     sizes = [1, *(axis.size or 0 for axis in stage.lines), stage.column_count // tiling.width, tiling.lanes]
@@ -28,6 +30,12 @@ def lower_elements(task: Task, tiling: Tiling) -> Block[Tile]:
         if tiling.width > 1:
             column = algebra.add(column, ramp(task, "across", tiling.width, tiling.width, tiling.width))
         evaluate = evaluate.binding({stage.column: Binding(column, (exists,), tiling.width)})
+    if vectors > 1 and task.kernel.persistent:
+        # Such a task lies between products, on the critical path. Its table of rows can load while it waits.
+        bodies = [definition.body for definition in stage.definitions]
+        for lookup in find("lookup", *bodies, *map(address, find("read", *bodies))):
+            evaluate.tabulate(lookup)
+        task.builder.effect("gate", gate="late")
     _loop(evaluate, stage.loops, algebra.all_of([exists, algebra.equal(lane, 0)]))
     return task.builder.finish()
 

@@ -28,8 +28,10 @@ from fractalnb.specialize.wgmma_tiling import make_pipeline
 _FRAME_BYTES = 2048  # the ring's alignment, its barriers and the mailboxes
 
 
-def make_kernel(nest: Nest, group: Group, name: str, rows_class: int, schedule: Schedule, target: Target) -> TileKernel:
-    tilings = choose_tilings(group, rows_class, schedule, target)
+def make_kernel(
+    nest: Nest, group: Group, name: str, rows_class: int, schedule: Schedule, target: Target, blocks: int = 1
+) -> TileKernel:
+    tilings = choose_tilings(group, rows_class, schedule, target, blocks)
     kernel = _empty_kernel(name, group, tilings, schedule, target)
     tiles = shared_tiles(tilings)
     kernel.shared = [tile for pair in tiles.values() for tile in pair]
@@ -68,6 +70,7 @@ def _empty_kernel(
     persistent = group.has_waits and schedule.launch != "stepped"
     kernel = TileKernel(name, group, target.name, persistent, fields, Variable(Tile(INDEX), "thread"))
     kernel.bundle, kernel.bundled_rows = first.bundle, first.cell_rows
+    kernel.cluster = first.blocks
     kernel.grain = math.gcd(*(tiling.column_tiles for tiling in tilings.values())) or 1
     deciding = {"stage", "part"} | {
         f"point_{place}"

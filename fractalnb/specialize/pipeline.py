@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -9,8 +10,8 @@ from fractalnb.ir.nest import Nest
 from fractalnb.ir.nest_verifier import verify_nest
 from fractalnb.ir.program import Function
 from fractalnb.ir.schedule import Schedule
-from fractalnb.ir.stage import Group
-from fractalnb.ir.tile import TileKernel
+from fractalnb.ir.stage import Group, Stage
+from fractalnb.ir.tile import TileKernel, Tiling
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.align import align_axes
 from fractalnb.specialize.chains.finding import chain_products
@@ -32,6 +33,7 @@ from fractalnb.specialize.rowwise.forming import form_row_loops, form_row_stages
 from fractalnb.specialize.seams import reduce_pieces
 from fractalnb.specialize.stages import make_groups
 from fractalnb.specialize.sweeps import form_sweeps
+from fractalnb.specialize.tiling import choose_tilings
 
 
 def _passes(schedule: Schedule, target: Target) -> list[Callable[[Nest], None]]:
@@ -96,14 +98,18 @@ class Specialization:
         if schedule.rings:
             assign_rings(self.groups)
             assign_overwrites(self.groups)
-        self._kernels: dict[tuple[Group, int], TileKernel] = {}
+        self._kernels: dict[tuple[Group, int, bool], TileKernel] = {}
+        self.tilings = functools.cache(self._tilings)
         self._lock = threading.Lock()
 
-    def kernel(self, group: Group, rows_class: int) -> TileKernel:
+    def _tilings(self, group: Group, rows_class: int) -> dict[Stage, Tiling]:
+        return choose_tilings(group, rows_class, self.schedule, self.target)
+
+    def kernel(self, group: Group, rows_class: int, paired: bool = False) -> TileKernel:
         with self._lock:
-            if (group, rows_class) not in self._kernels:
+            if (key := (group, rows_class, paired)) not in self._kernels:
                 name = f"{self.nest.name}_kernel{self.groups.index(group)}"
-                make = make_chain_kernel if isinstance(group.stages[0], ChainStage) else make_kernel
-                kernel = make(self.nest, group, name, rows_class, self.schedule, self.target)
-                self._kernels[group, rows_class] = kernel
-            return self._kernels[group, rows_class]
+                given = self.nest, group, name, rows_class, self.schedule, self.target
+                is_chain = isinstance(group.stages[0], ChainStage)
+                self._kernels[key] = make_chain_kernel(*given) if is_chain else make_kernel(*given, 1 + paired)
+            return self._kernels[key]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, INDEX, Axis, Expression, find
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.stage import Group, Stage
-from fractalnb.ir.tile import COMPUTE_THREADS, RowColumn, Tile
+from fractalnb.ir.tile import COMPUTE_THREADS, RowColumn, Tile, Tiling
 from fractalnb.specialize.axes import owners_table, starts_table, widest
 from fractalnb.specialize.dependence import is_in_place, reads
 from fractalnb.specialize.evaluation import Binding, Evaluator, Task, held
@@ -58,6 +60,12 @@ def field(task: Task, name: str) -> Expression:
 
 def thread(task: Task) -> Expression:
     return held(task.kernel.thread, COMPUTE_THREADS - 1)
+
+
+def first_row(task: Task, tiling: Tiling, down: Expression, dtype: np.dtype = INDEX) -> Expression:
+    """Of this block's tile, in the task that is `down` from the top of its cell."""
+    rank = held(task.kernel.rank, tiling.blocks - 1) if tiling.blocks > 1 else algebra.ZERO
+    return algebra.affine([(down, tiling.task_rows), (rank, tiling.rows)], dtype)
 
 
 def ramp(task: Task, direction: str, count: int, run: int, stride: int) -> Expression:

@@ -93,7 +93,7 @@ class _Verifier:
 
     def _parts(self, cell: dict[str, int]) -> int:
         tiling = self._stage(cell).tiling
-        return -(-cell["row_count"] * tiling.row_size // tiling.rows) * tiling.column_tiles
+        return -(-cell["row_count"] * tiling.row_size // tiling.task_rows) * tiling.column_tiles
 
     def _task_problems(self) -> Iterator[str]:
         parts = [self._parts(cell) * (cell.get("members", 1) > 0) for cell in self.cells]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from fractalnb.specialize.chains.planning import plan_chain
 from fractalnb.specialize.chains.stage import ChainStage
 from fractalnb.specialize.layout import element_count
 from fractalnb.specialize.lengths import Lengths, require_addressable
+from fractalnb.specialize.pairing import runs_in_pairs
 from fractalnb.specialize.pipeline import Specialization
 from fractalnb.specialize.tiling import row_class
 from fractalnb.specialize.wavefront import Wavefront
@@ -31,9 +33,13 @@ class Planner:
         self.factors: dict[Buffer, list[Expression]] = {buffer: element_count(buffer) for buffer in stored}
         self._wavefronts: dict[TileKernel, Wavefront] = {}
 
-    def plan(self, lengths: Lengths) -> Plan:
+    def plan(self, lengths: Lengths, paired: Collection[Group] | None = None) -> Plan:
+        """`paired` names the groups whose blocks run in pairs, if that is not for these lengths to decide."""
         nest = self.specialization.nest
-        groups = {group: self._plan_group(lengths, group) for group in self.specialization.groups}
+        groups = {
+            group: self._plan_group(lengths, group, None if paired is None else group in paired)
+            for group in self.specialization.groups
+        }
         chains: dict[Group, int] = {}
         for group, planned in groups.items():
             chains[group] = planned.steps + max((chains[other] for other in group.after), default=0)
@@ -51,16 +57,18 @@ class Planner:
         ]
         return Plan(list(groups.values()), elements, offsets, max([1, *chains.values()]))
 
-    def _plan_group(self, lengths: Lengths, group: Group) -> GroupPlan:
+    def _plan_group(self, lengths: Lengths, group: Group, paired: bool | None) -> GroupPlan:
         if isinstance(group.stages[0], ChainStage):
             return plan_chain(self.specialization.kernel(group, 0), lengths, self.processors)
         by_axes = {stage.rows: stage for stage in group.stages}
         shared = {axes: Rows(lengths, group, stage) for axes, stage in by_axes.items()}
         rows = {stage: shared[stage.rows] for stage in group.stages}
         leading = [stage for stage in group.stages if stage.products] or group.stages
-        kernel = self.specialization.kernel(
-            group, row_class(max(rows[each].count * each.line_count for each in leading))
-        )
+        rows_class = row_class(max(rows[each].count * each.line_count for each in leading))
+        if paired is None:
+            tilings = self.specialization.tilings(group, rows_class)
+            paired = runs_in_pairs(group, tilings, rows, self.specialization.schedule)
+        kernel = self.specialization.kernel(group, rows_class, paired)
         cells = [list_cells(lengths, each.stage, each.tiling, rows[each.stage]) for each in kernel.stages]
         planned = GroupPlan(kernel, [])
         record = _record(kernel, cells)
@@ -85,7 +93,9 @@ class Planner:
         parts = planned.numbers["parts"] = int(cells.parts.max(initial=0))
         if parts:
             require_addressable(tasks := parts * len(cells))
-            blocks = min(tasks, self.processors * kernel.blocks_per_processor) if kernel.pipeline else tasks
+            blocks = (
+                kernel.blocks_for(tasks, self.processors * kernel.blocks_per_processor) if kernel.pipeline else tasks
+            )
             planned.launches.append(Launch(blocks, 0, tasks))
             if loops := kernel.group.stages[0].loops:
                 planned.steps = max(sum(lengths.largest(axis.capacity) - 1 for axis in loops) + 1, 0)

@@ -21,6 +21,7 @@ from fractalnb.ir.plan import GroupPlan, Launch, Plan
 from fractalnb.ir.tile import RowColumn, Source
 from fractalnb.specialize.chains.stage import ChainStage
 from fractalnb.specialize.lengths import Lengths, argument_of, starts_of
+from fractalnb.specialize.pairing import keep_step
 from fractalnb.specialize.planning import Planner
 from fractalnb.specialize.tiling import ROW_CLASSES
 
@@ -52,6 +53,9 @@ class Reviser:
         self._kernels = [group.kernel for group in plan.groups]
         waiting = [each.tiling.cell_rows for kernel in self._kernels if kernel.persistent for each in kernel.stages]
         self._cell_rows = waiting[0] if waiting else 1 << 31
+        self._paired = [kernel.group for kernel in self._kernels if kernel.cluster > 1]
+        chosen = planner.specialization.schedule.pairs is None
+        self._pairs_must_fill = chosen and any(kernel.persistent and kernel.cluster > 1 for kernel in self._kernels)
         self._models: dict[bytes, _Model | None] = {}
         self._refused = False
 
@@ -70,6 +74,8 @@ class Reviser:
         falling = offsets[:-1] - offsets[1:]
         order = falling.argsort(kind="stable")
         ranked = falling[order]
+        if self._pairs_must_fill and not keep_step(-ranked[:: max(self._cell_rows // 2, 1)]):
+            return None
         key = bytes([(~each).bit_length() + 1 if each else 0 for each in ranked[:: self._cell_rows].tolist()])
         if key not in self._models:
             if len(self._models) >= _MODELS_KEPT:
@@ -83,7 +89,7 @@ class Reviser:
         if not 0 < rounded.sum() <= _MOST_LEAVES:
             return None
         inputs = [_Rounded(rounded) if n == self._argument else value for n, value in enumerate(self._inputs)]
-        plan = self._planner.plan(lengths := Lengths(inputs, ()))
+        plan = self._planner.plan(lengths := Lengths(inputs, ()), self._paired)
         if [group.kernel for group in plan.groups] != self._kernels:
             return None
         try:
@@ -237,7 +243,7 @@ class _GroupModel:
         self.cell_rows = kernel.stages[0].tiling.cell_rows
         for number, each in enumerate(kernel.stages):
             stage, tiling, axis = each.stage, each.tiling, group.sort_axis(each.stage.rows)
-            one_tile = tiling.cell_rows == self.cell_rows and tiling.cell_rows * tiling.row_size <= tiling.rows
+            one_tile = tiling.cell_rows == self.cell_rows and tiling.cell_rows * tiling.row_size <= tiling.task_rows
             if axis not in stage.points or not one_tile or not analysis.is_nest((*stage.rows, axis)):
                 raise _Unrevisable
             indices = (index for wait in stage.distinct_waits for _, index in wait.points)
@@ -288,10 +294,10 @@ class _GroupModel:
             record[:, self._part] = self._parts[: len(kept)]
             record[:, self._needs :: 2] *= alive.take(self._awaited.take(kept, axis=0))
             tables["cells"], tables["tasks"] = record.reshape(-1), tables["tasks"][: len(kept)]
-            launches = [Launch(min(stop, launches[0].blocks), 0, stop)]
+            launches = [Launch(model.kernel.blocks_for(stop, launches[0].blocks), 0, stop)]
         elif self._over_leaves:
             record = tables["cells"] = tables["cells"].copy()
             tiling, record[self._column] = model.kernel.stages[0].tiling, total
-            parts = numbers["parts"] = -(-total * tiling.row_size // tiling.rows) * tiling.column_tiles
-            launches = [Launch(min(parts, self._most_blocks), 0, parts)]
+            parts = numbers["parts"] = -(-total * tiling.row_size // tiling.task_rows) * tiling.column_tiles
+            launches = [Launch(model.kernel.blocks_for(parts, self._most_blocks), 0, parts)]
         return GroupPlan(model.kernel, launches, model.counters, model.steps, numbers, tables)

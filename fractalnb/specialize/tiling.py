@@ -36,7 +36,10 @@ def row_class(rows: int) -> int:
     return bisect.bisect_left(ROW_CLASSES, rows)
 
 
-def choose_tilings(group: Group, rows_class: int, schedule: Schedule, target: Target) -> dict[Stage, Tiling]:
+def choose_tilings(
+    group: Group, rows_class: int, schedule: Schedule, target: Target, blocks: int = 1
+) -> dict[Stage, Tiling]:
+    """`blocks` share each task."""
     formed = {
         each: each.tiling(group, rows_class, schedule, target) for each in group.stages if isinstance(each, FormedStage)
     }
@@ -51,13 +54,14 @@ def choose_tilings(group: Group, rows_class: int, schedule: Schedule, target: Ta
         return _element(stage, rows_class)
 
     tilings = fit_shared_memory({stage: choose(stage) for stage in group.stages})
+    tilings = {stage: replace(tiling, blocks=blocks) for stage, tiling in tilings.items()}
     if not group.has_waits:
         return tilings
     # Stages over the same rows cut them alike, so that a task waits only for its own rows.
     cell_rows: dict[object, int] = {}
     for stage in sorted(group.stages, key=lambda stage: not stage.products):
         tiling = tilings[stage]
-        filling = max(tiling.rows // tiling.bundle // tiling.row_size, 1 if stage.products else _ELEMENT_CELL)
+        filling = max(tiling.task_rows // tiling.bundle // tiling.row_size, 1 if stage.products else _ELEMENT_CELL)
         cell_rows[stage.rows] = min(cell_rows.get(stage.rows, filling), tiling.cell_rows)
     tilings = {stage: replace(tiling, cell_rows=cell_rows[stage.rows]) for stage, tiling in tilings.items()}
     if tasks := max((each.column_tiles for each in tilings.values() if each.instruction == "wgmma"), default=0):
@@ -75,7 +79,7 @@ def _coarsened(stage: Stage, tiling: Tiling, tasks: int) -> Tiling:
         or find("reduce", *bodies)
     ):
         return tiling
-    spare = tiling.cell_rows * tiling.row_size // (tiling.rows * tasks)
+    spare = tiling.cell_rows * tiling.row_size // (tiling.task_rows * tasks)
     vectors = min(spare, _MOST_VECTORS, _MOST_LOADS // max(len(find("read", *bodies)), 1))
     return replace(tiling, rows=tiling.rows * _power_of_two_below(vectors))
 
@@ -133,12 +137,15 @@ def _lanes(stage: Stage, reduction: Expression, rows_class: int) -> int:
     return 4 if rows_class == len(ROW_CLASSES) else _WARP
 
 
-def band_layers(group: Group, schedule: Schedule) -> int:
-    """How many layers run together: as many as have their weights in L2, but enough to fill the GPU."""
+def band_layers(group: Group, schedule: Schedule, blocks: int) -> int:
+    """How many layers run together: as many as have their weights in L2, but enough to fill the GPU.
+
+    Where `blocks` share a task, each layer has rows enough that fewer of them fill it.
+    """
     weights = sum(
         (axis.size or 0) * stage.column_count * product.dtype.itemsize
         for stage in group.stages
         for product in stage.products
         for _, _, axis in algebra.pairs(product)
     )
-    return schedule.band or max(_BAND_BYTES // max(weights, 1), _FEWEST_IN_BAND)
+    return schedule.band or max(_BAND_BYTES // blocks // max(weights, 1), _FEWEST_IN_BAND)

@@ -46,7 +46,7 @@ class Wavefront:
         self._weights = [
             _FIRST_POINT + place for place in range(self._points) if f"point_{place}" in kernel.weight_fields
         ]
-        self._band = band_layers(group, schedule)
+        self._band = band_layers(group, schedule, kernel.cluster)
         self._blocks = processors * (kernel.blocks_per_processor if kernel.pipeline or kernel.shared else 4)
         if kernel.pinned:
             self._divide_blocks(schedule)
@@ -111,14 +111,17 @@ class Wavefront:
         if self.kernel.pinned:
             self._pin(planned, table[:, order], parts, starts)
         elif self.kernel.persistent:
-            planned.launches = [Launch(min(stop, self._blocks), 0, stop)]
+            planned.launches = [Launch(self.kernel.blocks_for(stop, self._blocks), 0, stop)]
         else:
             breaks = starts[np.flatnonzero(np.diff(levels[order])) + 1].tolist()
             planned.launches = [
-                Launch(min(last - first, self._blocks) if self.kernel.pipeline else last - first, first, last)
+                Launch(self._grid(last - first), first, last)
                 for first, last in zip([0, *breaks], [*breaks, stop], strict=True)
             ]
         return record
+
+    def _grid(self, tasks: int) -> int:
+        return self.kernel.blocks_for(tasks, self._blocks) if self.kernel.pipeline else tasks
 
     def _coordinates(self, lengths: Lengths, cells: Sequence[Cells], count: int) -> np.ndarray:
         """A row for each kind of coordinate, and a column for each cell."""

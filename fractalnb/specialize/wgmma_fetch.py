@@ -98,6 +98,7 @@ def _map_number(task: Task, tiling: Tiling, source: Source, matrix: Matrix) -> i
     sizes, box = (depth, columns), (BOX, tiling.width)
     if not matrix.depth_contiguous:
         sizes, box = (columns, depth), (min(tiling.width, BOX), tiling.depth)
+    box = box[0], box[1] // tiling.blocks
     view = MapSource(
         matrix.buffer, matrix.offset * words, sizes, matrix.stride * words, matrix.sheet_stride * words, box
     )

@@ -142,7 +142,9 @@ def make_pipeline(
     )
     resident = (
         0 < steps <= min(room // size, _MOST_RESIDENT_SLOTS)
-        and all(keeps_weights(group, stage) and tiling.bundle == 1 for stage, tiling in products.items())
+        and all(
+            keeps_weights(group, stage) and tiling.bundle == tiling.blocks == 1 for stage, tiling in products.items()
+        )
         and (schedule.launch == "pinned" or (schedule.launch is None and rows_class < 2 and _has_small_tiles(products)))
     )
     slots = steps if resident else min(schedule.slots or _MOST_SLOTS, room // size)

@@ -20,7 +20,8 @@ COMPILED = [
     *("arithmetic-int16", "arithmetic-float32", "casts-float32", "mathematics-float32", "powers-float32", "quick"),
     *("rounding-float32-sm_75", "rounding-float64-sm_80", "shapes", "movement-bool", "movement-float16"),
     *("movement-bfloat16-sm_75", "fma-float32-8-8-32", "fma-float32-1-4-64", "fma-float64-4-4-8", "shuffles"),
-    *("named_barriers", "ticket_chain", "copies-sm_80", "boxes", "wgmma-float16-256-1", "wgmma-bfloat16-64-0"),
+    *("named_barriers", "ticket_chain", "copies-sm_80", "boxes", "pairs"),
+    *("wgmma-float16-256-1", "wgmma-bfloat16-64-0"),
     *("gathering_shuffles", "warp_products-float16-1", "warp_products-tf32-0", "wgmma_in_tf32", "chained-float16"),
 ]
 WITH_FLOAT64 = {"casts-float32", "shapes"}

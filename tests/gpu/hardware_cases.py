@@ -142,6 +142,39 @@ def boxes():
     return Case(body, inputs, {"out": out}, 128, target="sm_90", shared_bytes=3200, maps=maps, labels=labels)
 
 
+def pairs():
+    """Each block of a pair loads half of a box for both, and then overwrites it once both have read it."""
+    x = np.random.default_rng(8).integers(1, 60000, (6, 16, 64)).astype(np.uint16)
+    row, column = np.ogrid[:16, :64]
+    out = np.zeros((2, 2, 3, 16, 64), np.uint16)
+    out[..., row, column ^ (row % 8 * 8)] = x.reshape(2, 1, 3, 16, 64)
+    body = """
+        shared = cuda.shared.array(0, uint16)
+        start = ptx.shared_address(shared)
+        base = (start + 1023) & ~1023
+        full, empty = base + 2048, base + 2056
+        thread, pair, rank = cuda.threadIdx.x, cuda.blockIdx.x >> 1, cuda.blockIdx.x & 1
+        if thread == 0:
+            ptx.mbarrier_init(full, 1)
+            ptx.mbarrier_init(empty, 256)
+        ptx.pair_barrier()
+        for box in range(3):
+            if thread == 0:
+                ptx.mbarrier_expect(full, 2048)
+                ptx.tma_load_both(base + 1024 * rank, ptx.tensor_map(0), full, 0, 8 * rank, 3 * pair + box)
+            ptx.mbarrier_wait(full, box & 1)
+            index = thread * 8 + tile.across(8, 8, 8)
+            found = tile.load(shared, index + ((base - start) >> 1), True, 8)
+            tile.store(out, index + (3 * cuda.blockIdx.x + box) * 1024, found, True, 8)
+            ptx.shared_proxy_fence()
+            ptx.mbarrier_arrive(empty)
+            ptx.mbarrier_arrive_other(empty)
+            ptx.mbarrier_wait(empty, box & 1)
+    """
+    maps = [("x", (64, 16, 6), (128, 2048), (64, 8, 1))]
+    return Case(body, {"x": x}, {"out": out}, 128, 4, cluster=2, target="sm_90", shared_bytes=3200, maps=maps)
+
+
 def wgmma(dtype, columns, transposed, narrow=64):
     """A pipelined product of 120 x 200 by 200 x (columns - 8): one group copies, and two multiply.
 
@@ -228,6 +261,7 @@ HARDWARE_CASES = [
     (copies, "sm_80"),
     (copies, "sm_90"),
     (boxes,),
+    (pairs,),
     *(
         (wgmma, dtype, columns, transposed)
         for dtype in ("float16", "bfloat16")

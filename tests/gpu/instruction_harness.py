@@ -34,6 +34,7 @@ class Case:
     expected: dict
     threads: int = 32
     blocks: int = 1
+    cluster: int = 1
     target: str = "sm_80"
     shared_bytes: int = 0
     maps: list = field(default_factory=list)  # of an input's name, sizes, strides and a box
@@ -47,7 +48,7 @@ class Case:
 
     @property
     def kernel(self):
-        options = {"shared_bytes": self.shared_bytes, "tensor_maps": len(self.maps)}
+        options = {"shared_bytes": self.shared_bytes, "tensor_maps": len(self.maps), "cluster": self.cluster}
         return make_kernel(self.body, self.arguments, self.threads, self.target, **options)
 
     def run(self, device):

@@ -32,6 +32,7 @@ KERNELS = {
     "fma": lambda: stack((3, 2), "float32", "sm_75"),
     "mma": lambda: stack((3, 2), "float16", "sm_86", rows=128, slots=3),
     "wgmma in teams": lambda: stack((3, 2), "float16", rows=64, columns=128, slots=2),
+    "wgmma in pairs": lambda: stack((3, 2), "float16", rows=64, columns=128, slots=2, pairs=True),
     "wgmma, compact": lambda: stack((3,) + (1,) * 70, "float16", rows=128, columns=256, slots=2),
 }
 
@@ -48,7 +49,7 @@ class Altered(EmulatedDevice):
 def has_hazard(work, kernel, runs):
     """A missing wait shows only if two blocks, or two roles, get the tasks that it orders."""
     for seed in range(runs):
-        device = Altered(kernel, (2, 5, 1)[seed % 3], seed)
+        device = Altered(kernel, (2, 5, 1)[seed % 3] * kernel.cluster, seed)
         run_on_device(device, work.call, work.options)
         if device.hazards:
             return True

@@ -26,6 +26,7 @@ def contents(plan):
     [
         ("stacked_lstm", "float16", ft.Schedule(), True),
         ("stacked_lstm", "float16", ft.Schedule(band=1, rows=32), True),
+        ("stacked_lstm", "float16", ft.Schedule(pairs=True, rows=32), True),
         ("stacked_lstm", "float32", ft.Schedule(launch="stepped"), False),
         ("gru", "float32", ft.Schedule(), True),
         ("rnn_batch", "bfloat16", ft.Schedule(), True),
@@ -48,3 +49,12 @@ def test_revised_plans_are_the_planner_s(name, dtype, schedule, revisable):
             verify_plan(found, Lengths(values, ()))
             revised += 1
     assert revised >= 3 or not revisable
+
+
+@pytest.mark.parametrize(("first", "blocks"), [([8] * 256, 2), ([8] * 128 + [5] * 128, 1)])
+def test_a_revised_plan_keeps_its_pairs_while_they_have_rows(first, blocks):
+    work = work_on(sample("stacked_lstm", depth=8, hidden=256, lengths=first, dtype="float16"))
+    reviser = Reviser.of(work._executable.planner, work.call.values, work.plan)
+    even, uneven = (reviser.revise(np.cumsum([0] + [7] * 128 + [short] * 128, dtype=np.int32)) for short in (7, 1))
+    assert even.groups[0].kernel.cluster == blocks
+    assert (uneven is None) == (blocks == 2)

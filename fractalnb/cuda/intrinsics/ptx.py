@@ -223,6 +223,24 @@ def shared_proxy_fence() -> Expansion:
     return _plain(instructions.SHARED_PROXY_FENCE)
 
 
+# Pairs of blocks
+
+
+@intrinsic
+def pair_barrier() -> Expansion:
+    return _plain(instructions.PAIR_BARRIER)
+
+
+@intrinsic
+def mbarrier_arrive_other(address: Kind) -> Expansion:
+    return _plain(instructions.MBARRIER_ARRIVE_OTHER, address)
+
+
+@intrinsic
+def tma_load_both(shared: Kind, tensor: Kind, arrival: Kind, x: Kind, y: Kind, z: Kind) -> Expansion:
+    return _plain(instructions.TMA_LOAD_BOTH, shared, tensor, arrival, x, y, z)
+
+
 # Warp groups
 
 

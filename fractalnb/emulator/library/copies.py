@@ -5,6 +5,7 @@ Their bytes move at once, but under the stamp of an agent that no thread knows o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -79,13 +80,18 @@ def _fetch(group: Group, chunks: Access, sources: np.ndarray, sizes: np.ndarray)
     return data
 
 
-def _copy(group: Group, chunks: Access, targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> None:
-    buffer = group.block.unit(SharedMemory).find(int(targets.min()), int(targets.max()) + VECTOR, VECTOR, "a copy")
+def _copy(
+    group: Group, chunks: Access, targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray, *others: Block
+) -> None:
+    """To the group's own block, and to the same places in the `others`."""
+    low, high = int(targets.min()), int(targets.max()) + VECTOR
+    buffers = [block.unit(SharedMemory).find(low, high, VECTOR, "a copy") for block in (group.block, *others)]
     if np.bitwise_or.reduce(targets) % VECTOR:
         raise Violation("bounds", "this copies to shared addresses that are not aligned to 16 bytes")
     data = _fetch(group, chunks, sources, sizes)
-    landing = replace(chunks, verb=WRITE, runs=(targets - buffer.address) // VECTOR)
-    memory.write(group, buffer, landing, data, _slots(group, chunks))
+    for buffer in buffers:
+        landing = replace(chunks, verb=WRITE, runs=(targets - buffer.address) // VECTOR)
+        memory.write(group, buffer, landing, data, _slots(group, chunks))
 
 
 @intrinsic("ptx.copy_async")
@@ -163,12 +169,19 @@ def tensor_map(group: Group, index: Any) -> Any:
 
 @intrinsic("ptx.tma_load")
 def tma_load(group: Group, shared: Any, map: Any, barrier: Any, x: Any, y: Any, z: Any) -> None:
-    operands = [spread(integer(operand), group.lanes).tolist() for operand in (shared, map, barrier, x, y, z)]
-    for thread, *values in zip(group.lanes.ids.tolist(), *operands):
-        _load_box(group, thread, *values)
+    load_boxes(group, (), shared, map, barrier, x, y, z)
 
 
-def _load_box(group: Group, thread: int, shared: int, map: int, address: int, x: int, y: int, z: int) -> None:
+def load_boxes(group: Group, others: Sequence[Block], *operands: Any) -> None:
+    """A box for each thread. It also lands in the `others`, and counts on their mbarriers."""
+    columns = [spread(integer(operand), group.lanes).tolist() for operand in operands]
+    for thread, *values in zip(group.lanes.ids.tolist(), *columns):
+        _load_box(group, others, thread, *values)
+
+
+def _load_box(
+    group: Group, others: Sequence[Block], thread: int, shared: int, map: int, address: int, x: int, y: int, z: int
+) -> None:
     index, rest = divmod(map - _FIRST_MAP, _MAP_SIZE)
     if rest or not 0 <= index < len(group.launch.maps):
         raise Violation("bounds", f"this names no tensor map; the launch has {len(group.launch.maps)}")
@@ -182,7 +195,7 @@ def _load_box(group: Group, thread: int, shared: int, map: int, address: int, x:
         (buffer := group.launch.find_buffer(view.address)) and end < buffer.address + buffer.size
     ):
         raise Violation("bounds", f"tensor map {index} leaves its allocation, and TMA may touch any part of it")
-    barrier = mbarriers.find(group, lanes_of(1 << thread), address)
+    barrier, *more = (mbarriers.find(group, lanes_of(1 << thread), address, owner) for owner in (None, *others))
     columns = np.arange(x, x + view.box[0], 8)
     rows = np.arange(y, y + view.box[1])[:, None]
     planes = np.arange(z, z + view.box[2])[:, None, None]
@@ -191,5 +204,6 @@ def _load_box(group: Group, thread: int, shared: int, map: int, address: int, x:
     sources = (view.address + 2 * columns + view.strides[0] * rows + view.strides[1] * planes).ravel()
     targets = swizzle(np.arange(shared, shared + VECTOR * len(sources), VECTOR), 2 * view.box[0])
     chunks = Access(READ, VECTOR, sources, np.full(len(sources), thread), barrier.agent, proxy=True)
-    _copy(group, chunks, targets, sources, sizes)
-    barrier.signal(group, 0, -VECTOR * len(sources), group.block.knowledge.finished(barrier.agent, group.launch.now))
+    _copy(group, chunks, targets, sources, sizes, *others)
+    for each in barrier, *more:
+        each.signal(group, 0, -VECTOR * len(sources), group.block.knowledge.finished(barrier.agent, group.launch.now))

@@ -60,13 +60,14 @@ class MBarriers:
         self.by_address: dict[int, MBarrier] = {}
 
 
-def find(group: Group, lanes: Lanes, address: int) -> MBarrier:
-    barrier = group.block.unit(MBarriers).by_address.get(address)
+def find(group: Group, lanes: Lanes, address: int, owner: Block | None = None) -> MBarrier:
+    """In the group's own block, unless another is its `owner`."""
+    barrier = (owner or group.block).unit(MBarriers).by_address.get(address)
     if barrier is None:
         raise Violation("uninitialized", f"no mbarrier_init has made an mbarrier at shared address {address}")
     if barrier.cell[0] != _SEAL:
         raise Violation("bounds", f"data has been written over the mbarrier at shared address {address}")
-    if lanes.bits & ~barrier.informed:
+    if owner or lanes.bits & ~barrier.informed:
         found = group.block.knowledge.unordered(lanes, lanes.ids, np.full(lanes.count, barrier.stamp))
         if found is not None:
             group.report(
@@ -75,7 +76,7 @@ def find(group: Group, lanes: Lanes, address: int) -> MBarrier:
                 f"but no barrier orders that after its mbarrier_init on line {barrier.place.line}",
                 other_line=barrier.place.line,
             )
-        barrier.informed |= lanes.bits
+        barrier.informed |= 0 if owner else lanes.bits
     return barrier
 
 

@@ -19,7 +19,7 @@ def estimate(plan: Plan, group: GroupPlan) -> Counter[str]:
     for each in group.kernel.stages:
         stage, tiling = each.stage, each.tiling
         heights = table.column("row_count")[table.cells_of(stage)].astype("int64") * stage.line_count
-        rows, row_tiles = int(heights.sum()), int((-(-heights // tiling.rows)).sum())
+        rows, row_tiles = int(heights.sum()), int((-(-heights // tiling.task_rows)).sum())
         pairs = [pair for product in stage.products for pair in algebra.pairs(product)]
         for _, right, axis in pairs:
             totals["flops"] += 2 * rows * stage.column_count * (axis.size or 0)
