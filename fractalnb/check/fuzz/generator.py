@@ -12,7 +12,7 @@ import numpy as np
 
 import fractalnb as ft
 from fractalnb.check import nests
-from fractalnb.check.fuzz import pattern_rules, product_rules, tidy
+from fractalnb.check.fuzz import pattern_rules, product_rules, tensor_rules, tidy
 from fractalnb.check.fuzz.arguments import new_argument
 from fractalnb.check.fuzz.scope import Draft, Scope
 from fractalnb.check.fuzz.values import Random
@@ -33,9 +33,9 @@ def generate(seed: int) -> str:
     """The program that a seed stands for. Drafts whose results could show little are thrown away."""
     rng = random.Random(seed)
     wide, faulty, may_be_empty = rng.random() < 0.3, rng.random() < 0.1, rng.random() < 0.08
-    totals = random.Random(f"totals {seed}").random() < 0.1
+    rare = random.Random(f"totals {seed}").random() < (0.1 if wide else 0.04)
     while True:
-        source = write_program(rng, wide, faulty, wide and totals)
+        source = write_program(rng, wide, faulty, rare)
         try:
             _, call = load(source)
         except (ft.ProgramError, ft.DataError):
@@ -74,8 +74,11 @@ def is_telling(call: Call, may_fault: bool, may_be_empty: bool) -> bool:
     return may_be_empty or any(np.unique(nests.numbers(result)).size > 1 for result in wide)
 
 
-def write_program(rng: random.Random, wide: bool, faulty: bool, totals: bool = False) -> str:
-    """`wide` programs are recurrences around products large enough to be tiled. `faulty` ones may raise a DataError."""
+def write_program(rng: random.Random, wide: bool, faulty: bool, rare: bool = False) -> str:
+    """`wide` programs are recurrences around products large enough to be tiled. `faulty` ones may raise a DataError.
+
+    A `rare` one ends with a form that chance would seldom write.
+    """
     weights = (3, 0.7, 4, 2) if wide else (6, 1.5, 1, 1)
     draft = Draft(rng, rng.choices(("float32", "float64", "float16", "bfloat16"), weights)[0], wide, faulty)
     draft.blocks = wide and rng.random() < 0.25
@@ -91,8 +94,8 @@ def write_program(rng: random.Random, wide: bool, faulty: bool, totals: bool = F
                 new_argument(scope, rng.randint(0, depth))
         scope.values.append(new_argument(scope, depth, draft.dtype if wide else ""))
         pattern_rules.fill(scope, rng.choice((0, 0, 1)) if wide else rng.choice((0, 1, 1, 2)) + 3 * (not scope.nesting))
-        if totals:
-            scope.attempt(product_rules.total)
+        if rare:
+            scope.attempt(product_rules.total if wide else tensor_rules.find_peak)
         unused = [value for value in scope.values if not value.used][-3:] or scope.values[-1:]
         scope.lines.append(f"return {', '.join(map(str, unused))}")
         return unknown

@@ -197,6 +197,13 @@ def create(scope: Scope) -> None:
     scope.let(scope.one_of(*options))
 
 
+def find_peak(scope: Scope) -> None:
+    """However a number is rounded, the largest of some equals one of them."""
+    x = scope.tensor(lambda value: value.kind == "float" and value.shape and all(value.shape))
+    y = scope.let(f"ft.tanh({x}) * 0.7 + {x}", exact=False, bound=x.bound + 1)
+    scope.let(f"ft.max(({y} == ft.{scope.one_of('max', 'min')}({y})).astype('int32'))")
+
+
 RULES: dict[Callable[[Scope], None], float] = {
     unary: 6,
     step_function: 2,
