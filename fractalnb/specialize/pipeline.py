@@ -71,7 +71,7 @@ def _formers(schedule: Schedule, target: Target) -> list[Callable[[Forming], Non
 
 
 def _equations(nest: Nest) -> list[object]:
-    return [(definition, definition.axes, definition.body) for definition in nest.definitions]
+    return [(definition, definition.axes, definition.body, definition.role) for definition in nest.definitions]
 
 
 class Specialization:
