@@ -214,16 +214,18 @@ def test_a_thousand_repeats_are_bit_identical():
     assert not sum((stacked_lstm(*arguments).values != first).sum() for _ in range(1000))
 
 
+@pytest.mark.parametrize("pairs", [None, True])
 @pytest.mark.parametrize("batches", [(256, 256), (256, 8), (8, 4)])
-def test_two_programs_on_two_streams(batches):
+def test_two_programs_on_two_streams(batches, pairs):
+    program = stacked_lstm.on("cuda", schedule=ft.Schedule(pairs=pairs))
     jobs = [lstm_arguments(seed, batch, hidden) for seed, batch, hidden in zip((1, 2), batches, (512, 256))]
-    expected = [stacked_lstm(*arguments).values for arguments in jobs]
+    expected = [program(*arguments).values for arguments in jobs]
     torch.cuda.synchronize()
     streams, found = [torch.cuda.Stream(), torch.cuda.Stream()], []
     for _ in range(100):
         for stream, arguments, wanted in zip(streams, jobs, expected):
             with torch.cuda.stream(stream):
-                found.append((stacked_lstm(*arguments).values != wanted).sum())
+                found.append((program(*arguments).values != wanted).sum())
     torch.cuda.synchronize()
     assert not sum(found)
 
