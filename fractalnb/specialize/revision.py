@@ -263,8 +263,14 @@ class _GroupModel:
             raise _Unrevisable
         signallers = np.zeros(self._model.counters, np.intp)
         signallers[signals] = np.arange(len(record))[:, None]
-        self._record, self._awaited = record, signallers[record[:, first::2]]
-        self._part, self._needs, self._parts = names.index("part"), first + 1, record[:, names.index("part")].copy()
+        self._record, self._part, self._parts = record, names.index("part"), record[:, names.index("part")].copy()
+        self._lapsing = []  # a column of needs, and the cell that each is for
+        for column in range(first + 1, len(names), 2):
+            # A cell of the same or longer rows, at the same or an earlier step, is there whenever its reader is.
+            awaited = signallers[record[:, column - 1]]
+            beyond = (self._steps[awaited] > self._steps) | (self._first_rows[awaited] > self._first_rows)
+            if (beyond & (record[:, column] > 0)).any():
+                self._lapsing.append((column, awaited))
 
     def _describe_grid(self, analysis: _Analysis, lengths: Lengths) -> None:
         (each,) = self._model.kernel.stages
@@ -292,7 +298,8 @@ class _GroupModel:
             record, stop = self._record.take(kept, axis=0), len(kept) * model.kernel.grain
             record[:, self._column] = np.minimum(live.take(kept), self.cell_rows)
             record[:, self._part] = self._parts[: len(kept)]
-            record[:, self._needs :: 2] *= alive.take(self._awaited.take(kept, axis=0))
+            for column, awaited in self._lapsing:
+                record[:, column] *= alive.take(awaited.take(kept))
             tables["cells"], tables["tasks"] = record.reshape(-1), tables["tasks"][: len(kept)]
             launches = [Launch(model.kernel.blocks_for(stop, launches[0].blocks), 0, stop)]
         elif self._over_leaves:
