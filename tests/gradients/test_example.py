@@ -32,13 +32,15 @@ class Plain(torch.nn.Module):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_loss_follows_plain_pytorch(device):
-    """In float32. Under autocast the two round differently, and training soon magnifies that."""
+@pytest.mark.parametrize(("dtype", "steps", "share_left"), [("float32", 8, 1), ("float64", 30, 0.75)])
+def test_the_loss_follows_plain_pytorch(dtype, steps, share_left, device):
+    """Training magnifies rounding, PyTorch's as much as ours, so only float64 can be followed for long."""
     torch.manual_seed(0)
-    model, lines = EXAMPLE["LanguageModel"](2, 64, device).to(device), EXAMPLE["read_lines"](ROOT / "README.md")
-    expected, found = (list(EXAMPLE["train"](each, lines, 30, 8, mixed=False)) for each in (Plain(model), model))
-    np.testing.assert_allclose(found, expected, rtol=1e-3)
-    assert found[-1] < 0.75 * found[0]
+    model = EXAMPLE["LanguageModel"](2, 64, device).to(device, getattr(torch, dtype))
+    lines = EXAMPLE["read_lines"](ROOT / "README.md")
+    expected, found = (list(EXAMPLE["train"](each, lines, steps, 8, mixed=False)) for each in (Plain(model), model))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    assert found[-1] < share_left * found[0]
 
 
 def test_the_command_shows_its_progress(capsys):
