@@ -14,7 +14,7 @@ from fractalnb.lang.context import is_tracing, program_error
 from fractalnb.lang.gradients import Recording
 from fractalnb.lang.tracing import definition, function_label, function_name
 from fractalnb.lang.values import TracedTensor, describe_value
-from fractalnb.runtime.program import Program
+from fractalnb.runtime.program import Program, Recipe
 
 Numbers = int | Sequence[int]
 
@@ -30,12 +30,13 @@ def grad(f: Callable[..., Any], argnums: Numbers = 0, has_aux: bool = False) -> 
         value, found = both(*arguments, **constants)
         return (found, value[1]) if has_aux else found
 
-    return _derived(f, gradient, "grad")
+    return _derived(f, gradient, (grad, (f, argnums, has_aux)), "grad")
 
 
 def value_and_grad(f: Callable[..., Any], argnums: Numbers = 0, has_aux: bool = False) -> Program:
     """Like `ft.grad`, but the program gives `(f(...), gradient)`."""
-    return _derived(f, _value_and_grad(f, argnums, has_aux, "ft.value_and_grad"), "value_and_grad")
+    both = _value_and_grad(f, argnums, has_aux, "ft.value_and_grad")
+    return _derived(f, both, (value_and_grad, (f, argnums, has_aux)), "value_and_grad")
 
 
 def vjp(f: Callable[..., Any], *primals: Any, argnums: Numbers | None = None, **constants: Any) -> Any:
@@ -47,18 +48,22 @@ def vjp(f: Callable[..., Any], *primals: Any, argnums: Numbers | None = None, **
     if primals and is_tracing():
         recording = _record(f, primals, constants, argnums)
         return recording.result, recording.pull_back
-
-    def both(*arguments: Any, **keywords: Any) -> Any:
-        recording = _record(f, arguments[:-1], keywords, argnums)
-        return recording.result, recording.pull_back(arguments[-1])
-
     if not primals:
-        return _derived(f, both, "vjp", "cotangent")
+        return _pullback(f, argnums, True)
     forward = f if isinstance(f, Program) else Program(f)
     key = argnums if argnums is None or isinstance(argnums, int) else tuple(argnums)
     if key not in forward._pullbacks:
-        forward._pullbacks[key] = _derived(f, lambda *given, **known: both(*given, **known)[1], "vjp", "cotangent")
+        forward._pullbacks[key] = _pullback(f, argnums, False)
     return forward(*primals, **constants), forward._pullbacks[key]._given(primals, constants)
+
+
+def _pullback(f: Callable[..., Any], argnums: Numbers | None, with_value: bool) -> Program:
+    def pull_back(*arguments: Any, **keywords: Any) -> Any:
+        recording = _record(f, arguments[:-1], keywords, argnums)
+        cotangents = recording.pull_back(arguments[-1])
+        return (recording.result, cotangents) if with_value else cotangents
+
+    return _derived(f, pull_back, (_pullback, (f, argnums, with_value)), "vjp", "cotangent")
 
 
 def _check(f: Any, argnums: Numbers, what: str) -> None:
@@ -120,7 +125,9 @@ def _signature(f: Callable[..., Any]) -> inspect.Signature:
     return f._signature if isinstance(f, Program) else inspect.signature(f)
 
 
-def _derived(f: Callable[..., Any], function: Callable[..., Any], suffix: str, last: str = "") -> Program:
+def _derived(
+    f: Callable[..., Any], function: Callable[..., Any], recipe: Recipe, suffix: str, last: str = ""
+) -> Program:
     """A program with the parameters of `f`, and `last` after its positional ones, that runs where `f` does."""
     parameters = list(_signature(f).parameters.values())
     positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
@@ -139,4 +146,6 @@ def _derived(f: Callable[..., Any], function: Callable[..., Any], suffix: str, l
 
     signature = derived.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     derived.__name__ = f"{function_name(f)}_{suffix}"
-    return Program(derived)._placed_like(f) if isinstance(f, Program) else Program(derived)
+    program = Program(derived)
+    program._recipe = recipe
+    return program._placed_like(f) if isinstance(f, Program) else program

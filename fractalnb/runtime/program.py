@@ -26,13 +26,16 @@ from fractalnb.runtime.shortcuts import Shortcuts, recognize
 _TRACES_KEPT = 64
 _PRECISIONS = (None, "full", "tf32")
 
+Recipe = tuple[Callable[..., "Program"], tuple[Any, ...]]  # the call that derived a program from another
+
 
 class Program:
     """A function of FractalTensors and tensors. Calling it runs it, on `cuda` if there is a GPU and else on `cpu`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        self._recipe: Recipe | None = None
         if isinstance(function, Program):
-            function = function._function
+            self._recipe, function = function._recipe, function._function
         if not callable(function):
             raise ProgramError(f"ft.program takes a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
@@ -110,6 +113,30 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<program {self.name}{self._signature}>"
+
+    def __copy__(self) -> Program:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
+        """A program never changes, so the copies of a model share it and all that it has compiled."""
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By its name, as a function is, and with where it runs."""
+        maker, arguments = self._recipe or (Program, (self._function,))
+        name, named = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            named = getattr(named, part, None)
+        if isinstance(named, Program) and named._function is self._function:
+            if named is self:
+                return name
+            maker, arguments = copy.copy, (named,)
+        return maker, arguments, {"_backend": self._backend, "_options": self._options, "_leading": self._leading}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _shortcuts=Shortcuts(), _pullbacks={})
 
     def _placed_like(self, other: Program) -> Program:
         self._backend, self._options = other._backend, other._options

@@ -1,5 +1,8 @@
 """Programs inside PyTorch: autograd, autocast, torch.compile, and several processes."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -141,3 +144,11 @@ def test_rows_are_dealt_with_equal_tokens():
     assert [len(hand) for hand in ft.deal_rows([0, 0, 0, 0], 2)] == [2, 2]
     with pytest.raises(ft.DataError, match="ranks"):
         ft.deal_rows(lengths, 0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_module_that_has_run_can_be_copied(duplicate, place):
+    model, x = Model(place).to(place), torch.randn(8, 4, device=place)
+    expected, other = gradients(model, lambda: model(x, LENGTHS)), duplicate(model)
+    assert other.w is not model.w
+    torch.testing.assert_close(gradients(other, lambda: other(x, LENGTHS)), expected)

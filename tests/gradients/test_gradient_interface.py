@@ -1,5 +1,7 @@
 """`ft.grad`, `ft.value_and_grad`, `ft.vjp` and `ft.checkpoint` as a user calls them."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -120,3 +122,31 @@ def test_little_is_kept_and_less_with_a_checkpoint():
 
     assert kept_for_each_state(stacked_lstm.layer) <= 6  # the four gates, c and h
     assert kept_for_each_state(ft.checkpoint(stacked_lstm.layer)) <= 2
+
+
+def scaled_cubes(x, *, scale=1.0):
+    return ft.sum(x * x * x) * scale
+
+
+@ft.program
+def squares(x):
+    return ft.sum(x * x)
+
+
+def test_programs_and_their_derivatives_are_pickled_with_where_they_run():
+    x, plain = np.arange(3.0), ft.program(scaled_cubes)
+    placed = squares.on("emulator", "tf32", ft.Schedule(fuse=False), "sm_80")
+    assert pickle.loads(pickle.dumps(squares)) is squares
+    for program, argument in [
+        (plain, x),
+        (placed, x),
+        (ft.grad(placed), x),
+        (ft.grad(scaled_cubes).on("interp"), x),
+        (ft.program(ft.grad(squares)), x),
+        (ft.value_and_grad(squares), x),
+        (ft.vjp(plain, x, scale=2.0)[1], np.float64(3)),
+    ]:
+        other = pickle.loads(pickle.dumps(program))
+        assert (other.name, other.backend, other._options) == (program.name, program.backend, program._options)
+        np.testing.assert_equal(other(argument), program(argument))
+    assert squares._backend is None
