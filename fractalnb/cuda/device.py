@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import importlib.util
 import threading
@@ -151,7 +150,7 @@ class CudaDevice(CudaStream):
             if 0 in tensor.sizes:  # the driver refuses an empty tensor, but a single zero reads the same
                 if self._zeros is None:
                     self._zeros = self.upload_now(np.zeros(16, np.uint8))
-                view = dataclasses.replace(tensor, address=self._zeros.address, sizes=(1, 1, 1))
+                view = tensor._replace(address=self._zeros.address, sizes=(1, 1, 1))
             with self.lock, self.bound:
                 if len(self._tensor_maps) >= _MOST_TENSOR_MAPS:
                     self._tensor_maps.clear()

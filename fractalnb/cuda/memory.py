@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from fractalnb.data.driver import LEGACY_STREAM, checked, failure, new_event, ou
 
 _MOST_DOUBTFUL_BYTES = 256 << 20
 _LEAST_COUNTED_BYTES = 256 << 10  # so that small things do not pile up either
-_PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20
 _PIECES_AT_ONCE, _MOST_PIECES = 4, 64
 
 
@@ -114,6 +114,7 @@ def _request(size: int) -> int:
 class _Piece(NamedTuple):
     address: int
     content: np.ndarray
+    words: np.ndarray  # the same memory
     drained: Any  # an event, recorded after the copy out of it
 
 
@@ -129,13 +130,22 @@ class Staging:
         self._busy: deque[_Piece] = deque()
 
     def copy(self, destination: int, array: np.ndarray, stream: Any) -> None:
-        driver, source = self.driver, array.reshape(-1).view(np.uint8)
-        for start in range(0, len(source), _PIECE_BYTES):
-            part, piece = source[start : start + _PIECE_BYTES], self._take()
-            self._busy.append(piece)
+        source = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(source), PIECE_BYTES):
+            part, piece = source[start : start + PIECE_BYTES], self._take()
             piece.content[: len(part)] = part
-            checked(driver.cuMemcpyHtoDAsync(destination + start, piece.address, len(part), stream), "copy to the GPU")
-            checked(driver.cuEventRecord(piece.drained, stream), "copy to the GPU")
+            self._send(piece, destination + start, len(part), stream)
+
+    def gather(self, destination: int, tables: Sequence[np.ndarray], size: int, stream: Any) -> None:
+        """Tables that come to `size` bytes as int32, and fit one piece, are joined right there."""
+        piece = self._take()
+        np.concatenate(tables, out=piece.words[: size // 4], casting="unsafe")
+        self._send(piece, destination, size, stream)
+
+    def _send(self, piece: _Piece, destination: int, size: int, stream: Any) -> None:
+        self._busy.append(piece)
+        checked(self.driver.cuMemcpyHtoDAsync(destination, piece.address, size, stream), "copy to the GPU")
+        checked(self.driver.cuEventRecord(piece.drained, stream), "copy to the GPU")
 
     def _take(self) -> _Piece:
         driver, busy, action = self.driver, self._busy, "stage a copy to the GPU"
@@ -145,8 +155,8 @@ class Staging:
             checked(driver.cuEventSynchronize(busy[0].drained), action)
             return busy.popleft()
         if not self._free:
-            start = int(checked(driver.cuMemHostAlloc(_PIECES_AT_ONCE * _PIECE_BYTES, 0), action))
-            for address in range(start, start + _PIECES_AT_ONCE * _PIECE_BYTES, _PIECE_BYTES):
-                content = np.ctypeslib.as_array((ctypes.c_uint8 * _PIECE_BYTES).from_address(address))
-                self._free.append(_Piece(address, content, new_event()))
+            start = int(checked(driver.cuMemHostAlloc(_PIECES_AT_ONCE * PIECE_BYTES, 0), action))
+            for address in range(start, start + _PIECES_AT_ONCE * PIECE_BYTES, PIECE_BYTES):
+                content = np.ctypeslib.as_array((ctypes.c_uint8 * PIECE_BYTES).from_address(address))
+                self._free.append(_Piece(address, content, content.view(np.int32), new_event()))
         return self._free.pop()

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fractalnb.cuda.launching import LoadedKernel
+from fractalnb.cuda.memory import PIECE_BYTES
 from fractalnb.data.device_array import DeviceArray
 from fractalnb.data.driver import checked, failure, load_driver, order_streams
 from fractalnb.data.libraries import Library
-from fractalnb.ir.launch import Kernel, TensorMap
+from fractalnb.ir.launch import Kernel, TensorMap, as_words
 
 if TYPE_CHECKING:
     from fractalnb.cuda.device import CudaDevice
@@ -89,6 +90,15 @@ class CudaStream:
         memory, gpu = self.library.empty((array.nbytes,), BYTE), self.gpu
         with gpu.lock, gpu.bound:
             gpu.staging.copy(memory.address, np.ascontiguousarray(array), self._handle)
+        return memory
+
+    def upload_words(self, tables: Sequence[np.ndarray]) -> DeviceArray:
+        size, gpu = 4 * sum(map(len, tables)), self.gpu
+        if self.capturing or not 0 < size <= PIECE_BYTES:
+            return self.upload(as_words(tables))
+        memory = self.library.empty((size,), BYTE)
+        with gpu.lock, gpu.bound:
+            gpu.staging.gather(memory.address, tables, size, self._handle)
         return memory
 
     def duplicate(self, array: DeviceArray) -> DeviceArray:

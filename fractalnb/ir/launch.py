@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,8 +34,7 @@ class Kernel:
     cluster: int = 1  # blocks in a cluster, along x; the grid is a multiple of it
 
 
-@dataclass(frozen=True)
-class TensorMap:
+class TensorMap(NamedTuple):
     """A three-dimensional view of 16-bit elements for TMA, innermost axis first.
 
     A box has rows of 16, 32 or 64 elements, and lands in shared memory with the swizzle as wide as its rows: 32, 64 or
@@ -81,3 +80,8 @@ class Device(Protocol):
         """Queue a one-dimensional grid. `arguments` holds an address or an integer for each parameter."""
 
     def synchronize(self) -> None: ...
+
+
+def as_words(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """The tables end to end, as int32."""
+    return np.concatenate(tables, dtype=np.int32, casting="unsafe") if tables else np.empty(0, np.int32)

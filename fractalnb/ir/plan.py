@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,7 @@ from fractalnb.ir.nest import Buffer
 from fractalnb.ir.tile import Source, TileKernel
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     blocks: int
     first_task: int
     stop_task: int

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ import numpy as np
 from fractalnb.data.device_array import DeviceArray
 from fractalnb.ir.expression import INDEX
 from fractalnb.ir.launch import TensorMap
-from fractalnb.ir.nest import Buffer, Definition, Input
-from fractalnb.ir.plan import GroupPlan, Plan
+from fractalnb.ir.nest import Definition, Input
+from fractalnb.ir.plan import Plan
 from fractalnb.ir.tile import MapSource, TileKernel
 from fractalnb.runtime.arena import Storage
 from fractalnb.runtime.queues import Queue
@@ -22,7 +21,6 @@ from fractalnb.specialize.faults import Fault
 _WORD = INDEX.itemsize
 _BYTE: np.dtype = np.dtype(np.uint8)
 _ENCODINGS_KEPT = 4  # an allocator hands a loop the same few addresses in turn
-_MOST_GATHERED_WORDS = 1 << 20
 
 
 class Prepared:
@@ -46,7 +44,7 @@ class Prepared:
         self._requests = self.shapes + [((size,), _BYTE) for size in sizes]
         self._cleared = len(storage.inputs) + len(self.shapes)  # the base at which the alarms and counters lie
         self._encoded: dict[tuple[int, ...], list[Any]] = {}
-        self._tables = queue.upload(_gathered([table for each in self._groups for table in each.tables.values()]))
+        self._tables = queue.upload_words([table for each in self._groups for table in each.tables.values()])
         self._known = self._known_arguments()
         for group in plan.groups:
             group.tables = {}  # the device has them now, and the next plan can use this memory
@@ -89,7 +87,7 @@ class Prepared:
         return memory, alarms
 
     def _encode(self, bases: tuple[int, ...]) -> list[Any]:
-        launches = []
+        launches, elements = [], self.plan.elements
         addresses = {buffer: bases[base] + offset for buffer, (base, offset) in self._places.items()}
         alarms = bases[self._cleared] if self._words else 0
         counters = alarms + _WORD * self._alarm_count
@@ -100,17 +98,13 @@ class Prepared:
                 arguments[place] = addresses[buffer]
             for place, name in parameters.cleared:
                 arguments[place] = frame[name]
-            maps = self._maps(group, addresses)
+            maps = _tensor_maps(kernel, tuple([(addresses[each], elements[each]) for each in parameters.mapped]))
             for launch in group.launches:
                 for place, name in parameters.bounds:
                     arguments[place] = getattr(launch, name)
                 launches.append(self.queue.encode(handle, launch.blocks, arguments, maps))
             counters += _WORD * group.counters * kernel.persistent
         return launches
-
-    def _maps(self, group: GroupPlan, addresses: dict[Buffer, int]) -> list[TensorMap]:
-        elements = self.plan.elements
-        return [_tensor_map(each, addresses[each.buffer], elements[each.buffer]) for each in group.kernel.maps]
 
 
 class _Parameters:
@@ -122,29 +116,19 @@ class _Parameters:
         self.buffers = [(place, source) for place, source in listed if isinstance(source, Input | Definition)]
         self.cleared = [(place, str(source)) for place, source in listed if source in ("counters", "alarms")]
         self.bounds = [(place, str(source)) for place, source in listed if source in ("first_task", "stop_task")]
+        self.mapped = list(dict.fromkeys(each.buffer for each in kernel.maps))
 
 
 _parameters = functools.lru_cache(maxsize=256)(_Parameters)
 
 
-class _Scratch(threading.local):
-    words = np.empty(0, INDEX)
+@functools.lru_cache(maxsize=256)
+def _tensor_maps(kernel: TileKernel, spans: tuple[tuple[int, int], ...]) -> list[TensorMap]:
+    """`spans` has the address and the elements of each buffer that the kernel maps."""
+    of_buffer = dict(zip(_parameters(kernel).mapped, spans, strict=True))
+    return [_tensor_map(each, *of_buffer[each.buffer]) for each in kernel.maps]
 
 
-_scratch = _Scratch()
-
-
-def _gathered(tables: list[np.ndarray]) -> np.ndarray:
-    """The tables end to end, in memory that the next call reuses: fresh pages cost more than the copy."""
-    count, words = sum(map(len, tables)), _scratch.words
-    if count > len(words):
-        words = np.empty(2 * count, INDEX)
-        if count <= _MOST_GATHERED_WORDS:
-            _scratch.words = words
-    return np.concatenate(tables, out=words[:count], casting="unsafe") if tables else words[:0]
-
-
-@functools.lru_cache(maxsize=1024)
 def _tensor_map(source: MapSource, address: int, elements: int) -> TensorMap:
     (width, rows), words = source.sizes, elements * source.buffer.dtype.itemsize // 2 - source.offset
     rows = rows or max((words - width) // source.stride + 1, 1)

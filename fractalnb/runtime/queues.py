@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fractalnb.data.device_array import DeviceArray
-from fractalnb.ir.launch import Device, Kernel, Memory, TensorMap
+from fractalnb.ir.launch import Device, Kernel, Memory, TensorMap, as_words
 
 
 class Queue(Protocol):
@@ -25,6 +25,9 @@ class Queue(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray: ...
 
     def upload(self, array: np.ndarray) -> Memory: ...
+
+    def upload_words(self, tables: Sequence[np.ndarray]) -> Memory:
+        """The tables end to end, as int32."""
 
     def download(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray: ...
 
@@ -52,6 +55,9 @@ class PlainQueue:
 
     def upload(self, array: np.ndarray) -> Memory:
         return self._device.upload(array)
+
+    def upload_words(self, tables: Sequence[np.ndarray]) -> Memory:
+        return self.upload(as_words(tables))
 
     def download(self, address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return self._device.download(address, shape, dtype)

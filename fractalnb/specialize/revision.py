@@ -73,7 +73,7 @@ class Reviser:
             return None
         falling = offsets[:-1] - offsets[1:]
         order = falling.argsort(kind="stable")
-        ranked = falling[order]
+        ranked = falling.take(order)
         if self._pairs_must_fill and not keep_step(-ranked[:: max(self._cell_rows // 2, 1)]):
             return None
         key = bytes([(~each).bit_length() + 1 if each else 0 for each in ranked[:: self._cell_rows].tolist()])
@@ -239,7 +239,7 @@ class _GroupModel:
     def _describe_wavefront(self, analysis: _Analysis, lengths: Lengths) -> None:
         kernel, group = self._model.kernel, self._model.kernel.group
         record, names = self._model.tables["cells"].reshape(-1, self._width), list(kernel.fields)
-        self._first_rows, steps = record[:, names.index("first_row")].copy(), np.zeros(len(record), np.int64)
+        self._first_rows, steps = record[:, names.index("first_row")].astype(np.intp), np.zeros(len(record), np.intp)
         self.cell_rows = kernel.stages[0].tiling.cell_rows
         for number, each in enumerate(kernel.stages):
             stage, tiling, axis = each.stage, each.tiling, group.sort_axis(each.stage.rows)
@@ -290,7 +290,7 @@ class _GroupModel:
         for source in self._totals:
             numbers[source] = total
         for table, name, ordered in self._tables:
-            tables[table] = known[name][order] if ordered else known[name]
+            tables[table] = known[name].take(order) if ordered else known[name]
         if self.cell_rows:
             live = ranked.searchsorted(self._depths).take(self._steps) - self._first_rows
             alive = live > 0

@@ -50,6 +50,14 @@ def test_an_upload_comes_back_though_its_source_changes(device, count):
     assert np.array_equal(device.download(memory.address, (count,), INT32), np.arange(count))
 
 
+@pytest.mark.parametrize("counts", [[], [0, 0], [3, 0, 1000], [1 << 17, 1 << 17], [1 << 18, 1]])
+def test_tables_go_up_end_to_end(device, counts):
+    tables = [np.arange(count, dtype=dtype) for count, dtype in zip(counts, ["int64", "int32", "uint16"])]
+    memory = device.upload_words(tables)
+    found = device.download(memory.address, (sum(counts),), INT32)
+    assert found.tolist() == [word for count in counts for word in range(count)]
+
+
 def test_staging_is_not_reused_while_a_kernel_holds_copies_back(device):
     handle, _ = device.load(SLOW_ADD)
     scratch = device.upload(np.zeros(32, INT32))
