@@ -90,7 +90,7 @@ class Masking(Step):
 
 @dataclass(eq=False, repr=False)
 class Exponential(Step):
-    """`exp(body * scale - shift)`, where `shift` is a number for each row."""
+    """`exp(body * scale - shift)`, where `shift`, if there is one, is a number for each row."""
 
     scale: float = 1.0
     shift: Expression | None = None

@@ -11,6 +11,7 @@ from fractalnb.ir.chain import Exponential, Masking, Pass, Product, Reduction, S
 from fractalnb.ir.expression import BOOL, INDEX
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import Tile
+from fractalnb.specialize.chains.magnitudes import stays_within
 from fractalnb.specialize.chains.masks import holds_throughout
 from fractalnb.specialize.chains.order import leading_products, trailing_products
 from fractalnb.specialize.chains.rules import FLOAT32, unrounded
@@ -65,11 +66,18 @@ def lower_chain(site: ChainSite, products: Products) -> Block[Tile]:
         if isinstance(item, Pass):
             lowering.run_pass(item)
         else:
-            lowering.compute(item)
+            lowering.compute([item])
     products.end_task()
     for store in site.chain.stores:
         lowering.store(store)
     return site.builder.finish()
+
+
+def _joined_reductions(step: Masking, later: Sequence[Step]) -> list[Reduction]:
+    """Those that start before the mask's branch, to run beside the work that makes its tile, if there is any."""
+    if step.body.operation == "read":
+        return []
+    return [each for each in later if isinstance(each, Reduction) and each.body.detail is step]
 
 
 class _Lowering:
@@ -80,50 +88,57 @@ class _Lowering:
         value.name = value.name or step.name
         self.site.task.computed[step] = value
 
-    def compute(self, step: Step) -> None:
-        self.builder.location = step.location
-        match step:
-            case Product():
-                running = self.products.start(step, self.products.lefts(step), self.start_of_sum(step))
-                self.define(step, self.products.finish(step, running, 0))
-            case Reduction():
-                self.define(step, self._reduce(step))
-            case Masking():
-                self.define(step, self._mask(step))
-            case Exponential():
-                self.define(step, self._exponential(step))
+    def compute(self, steps: Sequence[Step]) -> None:
+        pending = list(steps)
+        while pending:
+            step = pending.pop(0)
+            self.builder.location = step.location
+            match step:
+                case Product():
+                    running = self.products.start(step, self.products.lefts(step), self.start_of_sum(step))
+                    self.define(step, self.products.finish(step, running, 0))
+                case Reduction():
+                    self.define(step, self._reduce(step, self.site(step.body)))
+                case Masking():
+                    joined = _joined_reductions(step, pending)
+                    pending = [each for each in pending if each not in joined]
+                    for each, value in zip((step, *joined), self._mask(step, joined), strict=True):
+                        self.define(each, value)
+                case Exponential():
+                    self.define(step, self._exponential(step))
 
     def start_of_sum(self, product: Product) -> Value | None:
         return None if is_zero(product.body) else self.site.whole(self.site(product.body), product.column)
 
-    def _reduce(self, step: Reduction) -> Value:
+    def _reduce(self, step: Reduction, body: Value) -> Value:
         assert step.along is not None
         builder, name = self.builder, COMBINE[step.kind]
-        tile = self.site.within(self.site(step.body), step.along, IDENTITY[step.kind])
+        tile = self.site.within(body, step.along, IDENTITY[step.kind])
         total = builder.value("reduce", [tile], self.site.type_of(tile, None), axis=1, name=name)
         for lanes in (1, 2):
             (other,) = builder.effect("shuffle", [total], [total.type], lanes=lanes)
             total = builder.pointwise(name, total.type.dtype, total, other)
         return total
 
-    def _mask(self, step: Masking) -> Value:
+    def _mask(self, step: Masking, reductions: Sequence[Reduction]) -> Sequence[Value]:
+        """The masked tile, and these reductions of it. Only a tile that is partly hidden takes the branch."""
         site, column, condition, fill = self.site, step.column, step.condition, step.fill
         assert column and condition and fill
         kept, first = site.whole(site(step.body), column), site.group_start(column)
 
+        def reduced(tile: Value) -> list[Value]:
+            return [tile, *(self._reduce(each, tile) for each in reductions)]
+
         def masked() -> list[Value]:
-            return [self.builder.pointwise("where", step.dtype, site(condition), kept, site(fill))]
+            return reduced(self.builder.pointwise("where", step.dtype, site(condition), kept, site(fill)))
 
         clear = holds_throughout(condition, column, (first, algebra.add(first, site.shape.widths[column] - 1)))
-        if clear is algebra.FALSE:
-            return masked()[0]
-        return site.amend(site(algebra.negate(clear)), [kept], masked)[0]
+        return masked() if clear is algebra.FALSE else site.amend(site(algebra.negate(clear)), reduced(kept), masked)
 
     def _exponential(self, step: Exponential) -> Value:
         """One multiply-add and one instruction for each element: `exp2(x * (scale * log2 e) - shift * log2 e)`."""
-        assert step.shift is not None
         site, builder = self.site, self.builder
-        tile, shift = site.whole(site(step.body), step.column), site.whole(site(step.shift), None)
+        tile = site.whole(site(step.body), step.column)
 
         def apply(name: str, value: Value, other: Value | float) -> Value:
             other = builder.constant(other, FLOAT32) if isinstance(other, float) else other
@@ -135,9 +150,15 @@ class _Lowering:
             difference = apply("multiply", apply("subtract", rounded, shift), 1 / step.scale)
             return [difference, site.whole(builder.constant(0, FLOAT32), None)]
 
-        large = apply("greater", builder.pointwise("abs", FLOAT32, shift), _LARGEST_FOLDED_SHIFT)
-        tile, shift = site.amend(large, [tile, shift], shifted_first)
-        power = apply("subtract", apply("multiply", tile, step.scale * _LOG2_E), apply("multiply", shift, _LOG2_E))
+        if step.shift is None:
+            power = apply("multiply", tile, step.scale * _LOG2_E)
+        else:
+            shift = site.whole(site(step.shift), None)
+            # The assembler moves no instruction across a branch, so even one that is never taken costs time.
+            if not stays_within(step.shift, _LARGEST_FOLDED_SHIFT):
+                large = apply("greater", builder.pointwise("abs", FLOAT32, shift), _LARGEST_FOLDED_SHIFT)
+                tile, shift = site.amend(large, [tile, shift], shifted_first)
+            power = apply("subtract", apply("multiply", tile, step.scale * _LOG2_E), apply("multiply", shift, _LOG2_E))
         return builder.effect("exp2", [power], [power.type])[0]
 
     # Passes
@@ -156,8 +177,7 @@ class _Lowering:
 
     def _round(self, own: Pass, values: Sequence[Value]) -> list[Value]:
         self.enter(own.states, values)
-        for step in own.steps:
-            self.compute(step)
+        self.compute(own.steps)
         return self.leave(own, own.states)
 
     def enter(self, states: Sequence[State], values: Sequence[Value]) -> None:
@@ -241,9 +261,7 @@ class _Overlap:
         for place, (product, running) in enumerate(zip(self._leading, started, strict=True)):
             lowering.define(product, products.finish(product, running, len(started) - 1 - place + len(late)))
         # What reads a late state has to wait for it; but only the start of its own sum does.
-        for step in self._own.steps:
-            if step not in self._leading and step not in self._trailing:
-                lowering.compute(step)
+        lowering.compute([step for step in self._own.steps if step not in self._leading and step not in self._trailing])
         updates = lowering.leave(self._own, self._others)
         lowering.enter(self._states[count:], carried[count:] if first else self._finish_trailing(late))
         totals = [site.whole(site(product.body), product.column) for product in self._trailing]

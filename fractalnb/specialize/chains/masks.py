@@ -1,11 +1,36 @@
-"""Telling from a tile's first and last column that a condition on indices holds for all of them."""
+"""Conditions on indices, and telling from a tile's first and last column that one holds for all of them."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import INDEX, LARGEST_INDEX, Axis, Expression
+from fractalnb.ir.expression import INDEX, LARGEST_INDEX, Axis, Expression, find, is_exact
+from fractalnb.ir.nest import Definition, Input, Nest
 
 Range = tuple[Expression, Expression]
+
+
+def as_ramp(nest: Nest, read: Expression) -> Expression | None:
+    """A read of constant integers that rise evenly along each axis, as `ft.arange` does, as a sum of its indices."""
+    source = read.detail
+    if not isinstance(source, Input) or source.type.depth or source.dtype != INDEX:
+        return None
+    place = source.number - len(nest.inputs) + len(nest.constants)
+    if place < 0 or not all(index.planned for index in read.operands):
+        return None
+    data = np.asarray(nest.constants[place]).astype(np.int64)
+    if not data.size or np.abs(data).max() > LARGEST_INDEX // 4:
+        return None
+    steps = [np.unique(np.diff(data, axis=axis)).tolist() or [0] for axis in range(data.ndim)]
+    if any(len(each) > 1 for each in steps):
+        return None
+    return algebra.affine([(data.item(0), 1), *zip(read.operands, (step for (step,) in steps), strict=True)])
+
+
+def follows_from_indices(nest: Nest, definition: Definition) -> bool:
+    body = definition.body
+    return is_exact(body.dtype) and not body.reduces and all(as_ramp(nest, read) for read in find("read", body))
 
 
 def holds_throughout(condition: Expression, column: Axis, ends: Range) -> Expression:
@@ -50,7 +75,8 @@ class _Ranges:
         if name == "abs":
             ((low, high),) = ranges
             provisos.append(algebra.less_equal(-LARGEST_INDEX, low))
-            return algebra.ZERO, algebra.maximum(*(algebra.pointwise("abs", end) for end in (low, high)))
+            least = algebra.maximum(algebra.maximum(low, algebra.pointwise("negative", high)), 0)
+            return least, algebra.maximum(*(algebra.pointwise("abs", end) for end in (low, high)))
         if part.operation == "affine":
             rising = [factor > 0 for factor in part.detail[0]]
         elif name in ("add", "subtract"):

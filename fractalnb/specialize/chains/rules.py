@@ -68,12 +68,14 @@ def times(value: Expression, scale: float) -> Expression:
 
 def simplify(translator: Translator, part: Expression) -> Expression:
     """A quicker form of `part`, whose operands are already simplified. It may have a wider dtype."""
-    if is_exact(part.dtype) or not translator.column_of(part) or not steps_in(part):
+    if is_exact(part.dtype) or not steps_in(part):
+        return part
+    if _is(part, "exp") and translator.quick and part.dtype.itemsize <= 4:
+        return _exponential(translator, part)
+    if not translator.column_of(part):
         return part
     if _is(part, "where"):
         return _mask(translator, part)
-    if _is(part, "exp") and translator.quick:
-        return _exponential(translator, part)
     if _is(part, "tanh"):
         # Its argument may be rounded to a half type, which loses more than the hardware's approximation does.
         inner, scale = scaled(part.operands[0])
@@ -89,7 +91,7 @@ def _mask(translator: Translator, part: Expression) -> Expression:
     if not steps_in(kept):
         condition, kept, fill = algebra.negate(condition), fill, kept
     column = translator.column_of(condition)
-    if not (condition.planned and column and column in kept.axes and algebra.is_constant(fill)):
+    if steps_in(condition) or not (column and column in kept.axes and algebra.is_constant(fill)):
         return part
     inner, scale = scaled(kept) if math.isinf(fill.detail) or not fill.detail else (kept, 1.0)
     masked = translator.step(Masking, inner, column, condition, condition=condition, fill=widened(fill))
@@ -104,11 +106,13 @@ def _rescaled(value: Expression, like: Expression, scale: float) -> Expression:
 
 def _exponential(translator: Translator, part: Expression) -> Expression:
     (argument,) = part.operands
-    if not _is(argument, "subtract") or translator.column_of(argument.operands[1]) or part.dtype.itemsize > 4:
-        return part
+    column = translator.column_of(argument)
+    if not (column and _is(argument, "subtract")) or translator.column_of(argument.operands[1]):
+        inner, scale = scaled(argument)
+        return translator.step(Exponential, inner, column, scale=scale)
     tile, shift = argument.operands
     inner, scale = scaled(tile)
-    return translator.step(Exponential, inner, translator.column_of(tile), shift, scale=scale, shift=widened(shift))
+    return translator.step(Exponential, inner, column, shift, scale=scale, shift=widened(shift))
 
 
 def _quotient(translator: Translator, part: Expression) -> Expression:

@@ -14,6 +14,7 @@ from fractalnb.ir.expression import Axis, Expression, closure, find, is_exact
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.ir.skeleton import Location
 from fractalnb.specialize.chains import rules
+from fractalnb.specialize.chains.masks import as_ramp, follows_from_indices
 from fractalnb.specialize.dependence import indices_of
 from fractalnb.specialize.tile_builder import in_registers
 
@@ -111,6 +112,8 @@ class Translator:
         match part.operation:
             case "read" if isinstance(part.detail, Definition):
                 return self._read(part)
+            case "read" if ramp := as_ramp(self._nest, part):
+                return ramp
             case "choose" if state := self._state_or_initial(part):
                 return state
             case "dot":
@@ -160,14 +163,17 @@ class Translator:
         return index.planned and index.axes <= self.columns and index.low >= 0 and index.high < (axis.size or 0)
 
     def _absorb(self, read: Expression) -> Expression | None:
-        """An equation with a value for each row and round would take far more memory than the chain's arguments."""
+        """An equation with a value for each row and round would take far more memory than the chain's arguments.
+
+        One that follows from its indices is quicker to compute than to load.
+        """
         roles, indices = self.roles, indices_of(read)
         in_place = all(
             self._is_slice(index, axis) or (index.operation == "axis" and self._same_length(axis, index, indices))
             for axis, index in indices.items()
         )
         large = roles.loop in read.axes and not read.axes.isdisjoint((*roles.rows, *roles.lines))
-        if not (in_place and large and self._absorbs(read.detail)):
+        if not (in_place and (large or follows_from_indices(self._nest, read.detail)) and self._absorbs(read.detail)):
             return None
         try:
             found = self._inline(read.detail, indices)
