@@ -78,6 +78,8 @@ def race(entry: Entry, row: Row, machine: Machine) -> Evidence:
         times = [_time_peer(peer, replay, machine) for peer, replay, _ in forms]
         best, _, entry["peer_peak_bytes"] = forms[times.index(min(times))]
         entry |= {"peer_ms": rounded(min(times))} | ({"peer_form": best.form} if best.form else {})
+        if best.ours:
+            timing.rest(machine)
         _time_ours(entry, program, case, results, machine)
     entry["ratio"] = rounded(entry["peer_ms"] / entry["ours_ms"])
     return evidence
@@ -123,6 +125,7 @@ def _ready(peer: Peer, results: Sequence[Any], evidence: Evidence, machine: Mach
 
 def _time_peer(peer: Peer, replay: Work, machine: Machine) -> float:
     if peer.ours:
+        timing.rest(machine)
         return timing.our_milliseconds(*peer.ours, machine)[0]
     return timing.peer_milliseconds(peer, replay, machine)
 

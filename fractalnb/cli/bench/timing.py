@@ -15,6 +15,7 @@ GRAPH_BELOW, GROUP_BELOW = 0.05, 1.0
 GRAPH_CALLS, GROUP_CALLS = 20, 10
 _SAMPLES, _FEWEST_SAMPLES = 15, 3
 _MILLISECONDS = 200  # a slow call has fewer samples
+_REST_SECONDS = 0.5
 
 
 def our_call(program: Program, case: Case, fresh: bool = False) -> Work:
@@ -32,6 +33,13 @@ def our_milliseconds(program: Program, case: Case, machine: Machine) -> tuple[fl
     single = median(samples, 1)
     # The cost of new lengths must not hide behind the call before.
     return single if single >= GROUP_BELOW or case.fresh else median(samples, GROUP_CALLS), single
+
+
+def rest(machine: Machine) -> None:
+    """Of two programs that both reach the GPU's power limit, the second would start at lower clocks."""
+    machine.synchronize()
+    if machine.has_graphs:
+        time.sleep(_REST_SECONDS)
 
 
 def peer_milliseconds(peer: Peer, replay: Work, machine: Machine) -> float:
