@@ -118,7 +118,8 @@ class Evaluator:
 
     def _is_invariant(self, expression: Expression) -> bool:
         """Whether `outer` may keep it. A reduction stays in the loop where it is met, so its value ends there."""
-        if not expression.axes or not expression.axes.isdisjoint(self.added):
+        # A load is masked by the lengths of its axes, and a row's length may depend on a loop inside the task.
+        if not expression.axes or not self.added.isdisjoint(closure(expression.axes)):
             return False
         return not (self.task.builder.in_loop and expression.reduces)
 
