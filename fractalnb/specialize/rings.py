@@ -9,7 +9,7 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, closure
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.stage import Group, Stage, Wait
-from fractalnb.specialize.dependence import distance, indices_of, is_in_place, stage_reads
+from fractalnb.specialize.dependence import distance, distances, indices_of, is_in_place, reachable, stage_reads
 from fractalnb.specialize.layout import RING_STEPS
 
 
@@ -55,7 +55,30 @@ def _can_ring(group: Group, definition: Definition, axis: Axis, readers: list[_R
             distance(other, indices[other]) != 0 for other in outer
         ):
             return False
-    return True
+    inside = dict.fromkeys(reader.stage for reader in readers if reader.group is group)
+    return all(_keeps_pace(group, reader, definition, axis, outer) for reader in inside)
+
+
+def _keeps_pace(group: Group, reader: Stage, definition: Definition, axis: Axis, outer: list[Axis]) -> bool:
+    """Whether the writer can wait for this reader at each step, without waiting for its own later steps.
+
+    It cannot if the reader goes through the steps again in another loop, or first needs the whole of some equation
+    along them, as for a sum, that the writer does not need.
+    """
+    if any(other.kind == "sequential" and other.number < axis.number and other not in outer for other in reader.axes):
+        return False
+    stage_of = {each: stage for stage in group.stages for each in stage.definitions}
+
+    def current_reads(stage: Stage) -> list[Expression]:
+        found = (read for read in stage_reads(stage) if read.detail in stage_of)
+        return [read for read in found if not any(distances(read).get(other) for other in outer)]
+
+    def needed_whole(start: Stage) -> set[Stage]:
+        needed = reachable([start], lambda stage: (stage_of[read.detail] for read in current_reads(stage)))
+        found = (read for stage in needed for read in current_reads(stage))
+        return {stage_of[read.detail] for read in found if distances(read).get(axis, 0) is None}
+
+    return needed_whole(reader) <= needed_whole(stage_of[definition])
 
 
 def _order_overwrites(writer: Stage, ring: Axis, readers: list[_Reader]) -> None:
