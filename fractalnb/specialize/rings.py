@@ -55,17 +55,18 @@ def _can_ring(group: Group, definition: Definition, axis: Axis, readers: list[_R
             distance(other, indices[other]) != 0 for other in outer
         ):
             return False
-    inside = dict.fromkeys(reader.stage for reader in readers if reader.group is group)
-    return all(_keeps_pace(group, reader, definition, axis, outer) for reader in inside)
+    inside = {reader.stage for reader in readers if reader.group is group}
+    return _keep_pace(group, inside, definition, axis, outer)
 
 
-def _keeps_pace(group: Group, reader: Stage, definition: Definition, axis: Axis, outer: list[Axis]) -> bool:
-    """Whether the writer can wait for this reader at each step, without waiting for its own later steps.
+def _keep_pace(group: Group, readers: set[Stage], definition: Definition, axis: Axis, outer: list[Axis]) -> bool:
+    """Whether the writer can wait for these readers at each step, without waiting for its own later steps.
 
-    It cannot if the reader goes through the steps again in another loop, or first needs the whole of some equation
+    It cannot if a reader goes through the steps again in another loop, or first needs the whole of some equation
     along them, as for a sum, that the writer does not need.
     """
-    if any(other.kind == "sequential" and other.number < axis.number and other not in outer for other in reader.axes):
+    loops = (other for reader in readers for other in reader.axes if other.kind == "sequential")
+    if any(other.number < axis.number and other not in outer for other in loops):
         return False
     stage_of = {each: stage for stage in group.stages for each in stage.definitions}
 
@@ -73,12 +74,12 @@ def _keeps_pace(group: Group, reader: Stage, definition: Definition, axis: Axis,
         found = (read for read in stage_reads(stage) if read.detail in stage_of)
         return [read for read in found if not any(distances(read).get(other) for other in outer)]
 
-    def needed_whole(start: Stage) -> set[Stage]:
-        needed = reachable([start], lambda stage: (stage_of[read.detail] for read in current_reads(stage)))
+    def needed_whole(starts: set[Stage]) -> set[Stage]:
+        needed = reachable(starts, lambda stage: (stage_of[read.detail] for read in current_reads(stage)))
         found = (read for stage in needed for read in current_reads(stage))
         return {stage_of[read.detail] for read in found if distances(read).get(axis, 0) is None}
 
-    return needed_whole(reader) <= needed_whole(stage_of[definition])
+    return needed_whole(readers) <= needed_whole({stage_of[definition]})
 
 
 def _order_overwrites(writer: Stage, ring: Axis, readers: list[_Reader]) -> None:
