@@ -1,4 +1,4 @@
-"""The GPU memory that no other library provides, and the pinned buffers that uploads pass through.
+"""The GPU memory that no other library provides, and the pinned buffers that copies pass through.
 
 Callers bind the GPU's context and hold the device's lock. Nothing here calls the driver when an object is dropped,
 since that can happen in any thread, and in the middle of somebody's graph capture.
@@ -115,11 +115,11 @@ class _Piece(NamedTuple):
     address: int
     content: np.ndarray
     words: np.ndarray  # the same memory
-    drained: Any  # an event, recorded after the copy out of it
+    drained: Any  # an event, recorded after the copy out of it or into it
 
 
 class Staging:
-    """Pinned memory for uploads: a copy from ordinary memory may wait for all the kernels queued before it.
+    """Pinned memory for copies: one from or to ordinary memory may wait for all the kernels queued before it.
 
     The piece that was freed last is used first. It is in the processor's cache, and its pages have been touched.
     """
@@ -132,22 +132,26 @@ class Staging:
     def copy(self, destination: int, array: np.ndarray, stream: Any) -> None:
         source = array.reshape(-1).view(np.uint8)
         for start in range(0, len(source), PIECE_BYTES):
-            part, piece = source[start : start + PIECE_BYTES], self._take()
+            part, piece = source[start : start + PIECE_BYTES], self.borrow()
             piece.content[: len(part)] = part
             self._send(piece, destination + start, len(part), stream)
 
     def gather(self, destination: int, tables: Sequence[np.ndarray], size: int, stream: Any) -> None:
         """Tables that come to `size` bytes as int32, and fit one piece, are joined right there."""
-        piece = self._take()
+        piece = self.borrow()
         np.concatenate(tables, out=piece.words[: size // 4], casting="unsafe")
         self._send(piece, destination, size, stream)
 
     def _send(self, piece: _Piece, destination: int, size: int, stream: Any) -> None:
-        self._busy.append(piece)
+        self.give_back(piece)
         checked(self.driver.cuMemcpyHtoDAsync(destination, piece.address, size, stream), "copy to the GPU")
         checked(self.driver.cuEventRecord(piece.drained, stream), "copy to the GPU")
 
-    def _take(self) -> _Piece:
+    def give_back(self, piece: _Piece) -> None:
+        """It is used again once the copy that its event follows is over."""
+        self._busy.append(piece)
+
+    def borrow(self) -> _Piece:
         driver, busy, action = self.driver, self._busy, "stage a copy to the GPU"
         while busy and not driver.cuEventQuery(busy[0].drained)[0]:
             self._free.append(busy.popleft())

@@ -151,3 +151,21 @@ class CudaStream:
             for handle, packed in launches:
                 if status := handle.launch(packed):
                     raise failure(driver.CUresult(status), f"launch the kernel {handle.kernel.name}")
+
+    def read_ahead_of(self, address: int, words: int, launches: Sequence[Encoded]) -> list[int]:
+        """Those int32 as the work so far leaves them. The launches are queued first, so the GPU never stands idle."""
+        gpu = self.gpu
+        with gpu.lock, gpu.bound:
+            piece = gpu.staging.borrow()
+        try:
+            with gpu.bound as driver:
+                action = "finish the work on the GPU and copy its result"
+                checked(driver.cuMemcpyDtoHAsync(piece.address, address, 4 * words, self._handle), action)
+                checked(driver.cuEventRecord(piece.drained, self._handle), action)
+                self.submit(0, 0, launches)
+                checked(driver.cuEventSynchronize(piece.drained), action)
+            found: list[int] = piece.words[:words].tolist()
+            return found
+        finally:
+            with gpu.lock:
+                gpu.staging.give_back(piece)

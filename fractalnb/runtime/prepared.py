@@ -82,9 +82,7 @@ class Prepared:
             queue.submit(cleared, self._words, launches)
             return memory, []
         queue.submit(cleared, self._words, launches[: self._alarming])
-        alarms = queue.download(cleared, (self._alarm_count,), INDEX).tolist()
-        queue.submit(0, 0, launches[self._alarming :])
-        return memory, alarms
+        return memory, queue.read_ahead_of(cleared, self._alarm_count, launches[self._alarming :])
 
     def _encode(self, bases: tuple[int, ...]) -> list[Any]:
         launches, elements = [], self.plan.elements

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fractalnb.data.device_array import DeviceArray
+from fractalnb.ir.expression import INDEX
 from fractalnb.ir.launch import Device, Kernel, Memory, TensorMap, as_words
 
 
@@ -38,6 +39,9 @@ class Queue(Protocol):
 
     def submit(self, cleared: int, words: int, launches: Sequence[Any]) -> None:
         """Zero that many 32-bit words at the address `cleared`, and then launch."""
+
+    def read_ahead_of(self, address: int, words: int, launches: Sequence[Any]) -> list[int]:
+        """Those int32 as the work so far leaves them. The launches are made too, and need not be over."""
 
 
 class PlainQueue:
@@ -74,3 +78,8 @@ class PlainQueue:
             self._device.clear(cleared, 4 * words)
         for launch in launches:
             self._device.launch(*launch)
+
+    def read_ahead_of(self, address: int, words: int, launches: Sequence[Any]) -> list[int]:
+        found: list[int] = self.download(address, (words,), INDEX).tolist()
+        self.submit(0, 0, launches)
+        return found

@@ -67,6 +67,26 @@ def test_staging_is_not_reused_while_a_kernel_holds_copies_back(device):
         assert (device.download(memory.address, (300_000,), INT32) == number).all()
 
 
+def test_a_read_comes_after_the_work_before_it_and_ahead_of_its_launches(device):
+    handle, _ = device.load(SLOW_ADD)
+
+    def read_between(start, found):
+        counts = device.upload(np.full(32, start, INT32))
+        add = device.encode(handle, 1, [counts.address, counts.address, 1, 1_000_000], [])
+        for _ in range(5):
+            device.submit(0, 0, [add])
+            found += device.read_ahead_of(counts.address, 2, [add, add])
+
+    results = {start: [] for start in range(0, 400, 100)}
+    threads = [threading.Thread(target=read_between, args=each) for each in results.items()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for start, found in results.items():
+        assert found == [start + 1 + 3 * lap for lap in range(5) for _ in range(2)]
+
+
 def test_poison_clear_and_peak(device):
     device.poison = True
     memory = device.allocate(1000)
