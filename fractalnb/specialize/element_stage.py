@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, INDEX, LARGEST_INDEX, Axis, Expression, find
 from fractalnb.ir.skeleton import Block
+from fractalnb.ir.stage import Stage
 from fractalnb.ir.tile import COMPUTE_THREADS, Tile, Tiling
 from fractalnb.specialize.evaluation import Binding, Evaluator, Task, held
-from fractalnb.specialize.layout import address
+from fractalnb.specialize.layout import address, stride_along
 from fractalnb.specialize.placement import bind_rows, field, first_row, named, ramp, store_all, thread
 from fractalnb.specialize.tile_builder import Value
+
+# In a transposition a warp takes two vectors of each of this many lines, so its loads and its stores use whole sectors.
+_LINES_TOGETHER = 16
 
 
 def lower_elements(task: Task, tiling: Tiling) -> Block[Tile]:
@@ -23,7 +27,12 @@ def lower_elements(task: Task, tiling: Tiling) -> Block[Tile]:
     if (vectors := tiling.rows // COMPUTE_THREADS) > 1:
         flat = algebra.affine([(flat, 1), (ramp(task, "down", vectors, 1, COMPUTE_THREADS), 1)], dtype)
     sizes = [1, *(axis.size or 0 for axis in stage.lines), stage.column_count // tiling.width, tiling.lanes]
-    row, *lines, run, lane = algebra.split_index(flat, [max(size, 1) for size in sizes])
+    if _transposes(stage, tiling):
+        sizes[-3:] = sizes[-3] // _LINES_TOGETHER, sizes[-2], _LINES_TOGETHER
+        row, *lines, run, line = algebra.split_index(flat, [max(size, 1) for size in sizes])
+        lines[-1], lane = algebra.affine([(lines[-1], _LINES_TOGETHER), (line, 1)]), algebra.ZERO
+    else:
+        row, *lines, run, lane = algebra.split_index(flat, [max(size, 1) for size in sizes])
     evaluate, exists = bind_rows(task, row, lines)
     if stage.column is not None:
         column = named(task, algebra.multiply(run, tiling.width), "column")
@@ -38,6 +47,15 @@ def lower_elements(task: Task, tiling: Tiling) -> Block[Tile]:
         task.builder.effect("gate", gate="late")
     _loop(evaluate, stage.loops, algebra.all_of([exists, algebra.equal(lane, 0)]))
     return task.builder.finish()
+
+
+def _transposes(stage: Stage, tiling: Tiling) -> bool:
+    """Whether it reads something whose neighbours in memory go to neighbouring lines, not columns."""
+    if stage.column is None or not stage.lines or tiling.lanes > 1 or (stage.lines[-1].size or 1) % _LINES_TOGETHER:
+        return False
+    reads = find("read", *(definition.body for definition in stage.definitions))
+    strides = (stride_along(address(read), stage.lines[-1], stage.column) for read in reads)
+    return any(found[0][0] == 1 and abs(found[0][1]) > 1 for found in strides if found)
 
 
 def _loop(evaluate: Evaluator, axes: Sequence[Axis], stores: Expression) -> None:
