@@ -81,6 +81,7 @@ class Tiling:
     width: int = 1  # columns of each accumulator; in an element stage, of each thread
     depth: int = 0  # of one step of a product
     slots: int = 0  # steps of an "mma" product that shared memory holds
+    multiplies_late: bool = False  # an "mma" product holds each step's last slice until it has begun to read the next
     lanes: int = 1  # threads that share a reduction
     team: Team | None = None
     shared_bytes: int = 0  # of static shared memory that a formed stage adds to the kernel

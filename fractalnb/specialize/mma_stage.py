@@ -7,7 +7,7 @@ rows by its own columns of every right operand.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class _Lowering:
         store_accumulated(evaluate, exists, first, self.lane, shape)
         return self.builder.finish()
 
-    def _accumulate(self, source: Source, totals: list[Value]) -> tuple[Value, ...]:
+    def _accumulate(self, source: Source, totals: list[Value]) -> list[Value]:
         builder, tiling, panels = self.builder, self.tiling, self.panels
         left, *rights = shapes = panels_of(self.stage, tiling, source)
         offsets = list(itertools.accumulate((panel.size for panel in shapes[:-1]), initial=0))
@@ -75,38 +75,55 @@ class _Lowering:
             fills.append(self._right_fill(source.depth, operand, matrix.stride, panel))
         steps = -(-(source.depth.size or 0) // tiling.depth)
         ahead = min(tiling.slots - 1, steps)
+        last_slot, pieces = (tiling.slots - 1) * self.slot_bytes, left.row_bytes // SLICE_BYTES
+        # With no second block to run, a slice that is kept for after the barrier hides the next step's first reads.
+        late = [self.rows, *[self.width] * len(rights)] * tiling.multiplies_late
 
-        def places(step: Expression) -> list[Expression]:
-            slot = named(self.task, algebra.multiply(algebra.remainder(step, tiling.slots), self.slot_bytes), "tiles")
-            return [algebra.add(slot, offset) for offset in offsets]
-
-        def fetch(step: Expression) -> list[Value]:
+        def fetch(step: Expression, slot: Expression, operands: range) -> list[Value]:
             """A step beyond the last reads nothing, and keeps the count of groups in flight the same."""
-            for fill, place in zip(fills, places(step), strict=True):
-                fill(step, place)
-            panels.call("copy_commit", [])
+            for number in operands:
+                fills[number](step, algebra.add(slot, offsets[number]))
+            if operands.stop == len(fills):
+                panels.call("copy_commit", [])
             return []
 
-        def multiply(index: Value, *sums: Value) -> list[Value]:
-            step, results = held(index, steps), list(sums)
+        def read(slot: Expression, piece: int) -> list[Value]:
+            found = [panels.read(left, slot, self.warp_row, self.rows, piece)]
+            for panel, offset in zip(rights, offsets[1:], strict=True):
+                found.append(panels.read(panel, algebra.add(slot, offset), self.warp_column, self.width, piece, True))
+            return found
+
+        def multiply(sums: Sequence[Value], words: Sequence[Value]) -> list[Value]:
+            dtype = operand_type(self.dtype)
+            return [panels.multiply(total, words[0], b, dtype) for total, b in zip(sums, words[1:], strict=True)]
+
+        def one_step(index: Value, free: Value, *carried: Value) -> list[Value]:
+            sums, waiting = list(carried[: len(totals)]), list(carried[len(totals) :])
+            before = held(free, last_slot)
+            following = algebra.add(before, self.slot_bytes)
+            slot = named(self.task, algebra.choose(algebra.less(before, last_slot), following, algebra.ZERO), "tiles")
             panels.await_copies(ahead - 1)
             panels.barrier("this step's slot is full, and the last one's is free")
-            left_place, *right_places = places(step)
-            for piece in range(left.row_bytes // SLICE_BYTES):
-                a = panels.read(left, left_place, self.warp_row, self.rows, piece)
-                bs = [
-                    panels.read(*each, self.warp_column, self.width, piece, True) for each in zip(rights, right_places)
-                ]
-                if not piece:
-                    fetch(algebra.add(step, ahead))
-                results = [panels.multiply(total, a, b, operand_type(self.dtype)) for total, b in zip(results, bs)]
-            return results
+            copied = [range(1), range(1, len(fills))] if late else [range(len(fills))]
+            for piece in range(pieces):
+                words = read(slot, piece)
+                if piece < len(copied):
+                    fetch(algebra.add(held(index, steps), ahead), before, copied[piece])
+                sums, waiting = multiply(sums, waiting or words), words if late else []
+            return [self.plain(slot), *sums, *waiting]
+
+        def fill_ahead(index: Value) -> list[Value]:
+            step = held(index, ahead)
+            return fetch(step, named(self.task, algebra.multiply(step, self.slot_bytes), "tiles"), range(len(fills)))
 
         zero = builder.constant(0)
-        builder.loop("step", zero, builder.constant(ahead), 1, [], lambda index: fetch(held(index, ahead)))
-        results = builder.loop("step", zero, builder.constant(steps), 1, totals, multiply)
+        builder.loop("step", zero, builder.constant(ahead), 1, [], fill_ahead)
+        nothing = [builder.effect("full", [zero], [Tile(INDEX, (count // 8, 2))])[0] for count in late]
+        initial = [builder.constant(last_slot), *totals, *nothing]
+        free, *results = builder.loop("step", zero, builder.constant(steps), 1, initial, one_step)
+        free.name = "free"
         panels.await_copies(0)
-        return results
+        return multiply(results[: len(totals)], results[len(totals) :]) if late else results
 
     def _left_fill(self, source: Source, panel: Panel) -> _Fill:
         row, element = self.panels.share(panel, self.dtype.itemsize)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fractalnb.ir.schedule import Schedule
-from fractalnb.ir.stage import Stage
+from fractalnb.ir.stage import Group, Stage
 from fractalnb.ir.tile import COMPUTE_THREADS, Team, Tiling
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.panels import SIDE, Panel
@@ -17,17 +17,20 @@ _ROWS = (16, 32, 64, 128)  # for each class of row count
 _WARP_SIDE = 64
 _STEP_BYTES = 64
 _SMALL_TILE = 128  # rows and columns together
+_LARGE_SIDE = 2048
 _ROOMY = 160 << 10
 _MOST_SLOTS = 4
 _FRAME_BYTES = 256
 
 
 def mma_tiling(
-    stage: Stage, rows_class: int, schedule: Schedule, target: Target, alone: bool, taken: int
+    group: Group, stage: Stage, rows_class: int, schedule: Schedule, target: Target, taken: int
 ) -> Tiling | None:
     """None if no tile leaves room for two slots, once other stages have `taken` theirs."""
+    alone = len(group.stages) == 1
+    large = alone and _is_large(group, stage, rows_class, schedule)
     # Two small blocks on a processor hide each other's waits, but stages with no product need the usual size.
-    threads, accumulators = 128 if alone else COMPUTE_THREADS, len(stage.products)
+    threads, accumulators = 128 if alone and not large else COMPUTE_THREADS, len(stage.products)
     rows = max(schedule.rows or _ROWS[rows_class], SIDE)
     columns = schedule.columns or (threads if rows_class == len(_ROWS) - 1 else 64)
     warp_rows = min(rows, _WARP_SIDE, _power_below(_WARP_SIDE**2 // (SIDE * accumulators)))
@@ -39,8 +42,9 @@ def mma_tiling(
     roomy = alone and target.shared_bytes >= _ROOMY
     # Deeper steps have fewer barriers, if there is room for them.
     depth_bytes = _STEP_BYTES << (rows + width * accumulators <= _SMALL_TILE or (roomy and accumulators == 1))
-    team = Team(down, across * WARP, 0, resident=2 if alone else 1)
-    tiling = Tiling("mma", rows, 1, 1, width=width, depth=depth_bytes // stage.products[0].dtype.itemsize, team=team)
+    team = Team(down, across * WARP, 0, resident=COMPUTE_THREADS // threads)
+    depth = depth_bytes // stage.products[0].dtype.itemsize
+    tiling = Tiling("mma", rows, 1, 1, width=width, depth=depth, multiplies_late=large, team=team)
     for resident in range(team.resident, 0, -1):
         room = min(target.shared_per_processor // resident - 1024, target.shared_bytes) - _FRAME_BYTES
         slots = (room - taken) // slot_bytes(stage, tiling)
@@ -48,6 +52,16 @@ def mma_tiling(
             slots = min(slots, schedule.slots or _MOST_SLOTS)
             return replace(tiling, team=replace(team, resident=resident), slots=slots)
     return None
+
+
+def _is_large(group: Group, stage: Stage, rows_class: int, schedule: Schedule) -> bool:
+    """Whether one wide tile does better than two, whose operands would be all that the L2 cache can deliver."""
+    if group.has_waits or len(stage.products) > 1:
+        return False
+    if schedule.columns:
+        return schedule.columns == COMPUTE_THREADS
+    depth = sum(source.depth.size or 0 for source in sources_of(stage))
+    return rows_class == len(_ROWS) - 1 and min(depth, stage.column_count) >= _LARGE_SIDE
 
 
 def _power_below(number: int) -> int:

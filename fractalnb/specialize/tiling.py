@@ -89,13 +89,12 @@ def _power_of_two_below(number: int) -> int:
 
 
 def _product(group: Group, stage: Stage, rows_class: int, schedule: Schedule, target: Target, taken: int) -> Tiling:
-    alone = len(group.stages) == 1
     instruction = tensor_instruction(schedule, target) if fits_tensor_cores(stage.products[0].dtype, target) else None
     if instruction == "wgmma":
         tiling = wgmma_tiling(group, stage, rows_class, schedule)
     else:
-        found = mma_tiling(stage, rows_class, schedule, target, alone, taken) if instruction else None
-        tiling = found or fma_tiling(stage, rows_class, schedule, alone)
+        found = mma_tiling(group, stage, rows_class, schedule, target, taken) if instruction else None
+        tiling = found or fma_tiling(stage, rows_class, schedule, len(group.stages) == 1)
     column_tiles = -(-stage.column_count // tiling.width)
     cell_rows = max(_LARGEST_CELL // max(stage.line_count * column_tiles, 1), 1)
     return replace(tiling, row_size=max(stage.line_count, 1), cell_rows=cell_rows, column_tiles=column_tiles)

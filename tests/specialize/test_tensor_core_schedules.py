@@ -60,6 +60,20 @@ def test_a_product_by_mma(m, k, n, schedule, device):
     assert instructions(work) == {"mma"}
 
 
+@pytest.mark.parametrize(("target", "dtype"), [("sm_80", "float16"), ("sm_86", "bfloat16"), ("sm_80", "float32")])
+@pytest.mark.parametrize("k", [8, 330])
+def test_a_wide_tile_multiplies_its_last_slice_after_the_loop(k, target, dtype, device):
+    made, schedule = sample("matmul", m=131, k=k, n=259, dtype=dtype), ft.Schedule(rows=128, columns=256)
+    (stage,) = main_group(checked(made, device, schedule, target, "tf32")).kernel.stages
+    assert (stage.tiling.width, stage.tiling.multiplies_late) == (256, True)
+
+
+@pytest.mark.parametrize(("m", "side", "width"), [(256, 2048, 256), (256, 1024, 128), (200, 2048, 64)])
+def test_only_a_large_product_gets_a_wide_tile(m, side, width):
+    (stage,) = main_group(work_on(sample("matmul", m=m, k=side, n=side, dtype="float16"), None, "sm_80")).kernel.stages
+    assert stage.tiling.width == width
+
+
 @pytest.mark.parametrize("schedule", MMA[:2], ids=repr)
 @pytest.mark.parametrize(
     "name", ["stacked_lstm", "gru", "bidirectional_lstm", "grid_rnn", "layer_norm_lstm", "torch_lstm"]
