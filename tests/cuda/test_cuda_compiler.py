@@ -71,6 +71,29 @@ def test_runs_move_as_vectors():
     assert " bra" not in text
 
 
+@pytest.mark.parametrize(
+    ("value", "roundings"),
+    [
+        ("loaded", 0),
+        ("loaded * 2", 4),
+        ('ptx.regroup(loaded * 2, "float16")', 4),
+        ('ptx.regroup(loaded, "bfloat16")', 4),
+    ],
+)
+def test_halves_are_not_widened_only_to_be_rounded_again(value, roundings):
+    body = f"""
+        index = cuda.threadIdx.x * 8 + tile.across(8, 8, 8)
+        loaded = tile.load(x, index, True, 8)
+        tile.store(x, index + 256, {value}, True, 8)
+    """
+    text = compile_ptx(make_kernel(body, {"x": np.zeros(1, np.float16)}))
+    assert text.count("cvt.rn.f16x2.f32") == roundings
+
+
+def test_packed_halves_can_meet_computed_values():
+    assert compiled("joined_halves-float16")[1].spill_bytes == 0
+
+
 def test_a_row_of_accesses_shares_one_address_register():
     body = """
         index = (tile.down(2, 1, 8) + cuda.blockIdx.x) * n + tile.across(16, 2, 8) + cuda.threadIdx.x * 2

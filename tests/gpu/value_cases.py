@@ -277,6 +277,25 @@ def fma(dtype, rows, columns, depth):
     return Case(body, inputs, {"out": start + 2 * a[:, :depth] @ b}, target="sm_75")
 
 
+def joined_halves(dtype):
+    """A loaded vector stays packed, until it meets computed values in a branch or a loop."""
+    body = """
+        index = cuda.threadIdx.x * 8 + tile.across(8, 8, 8)
+        either = summed = loaded = tile.load(x, index, True, 8)
+        if cuda.threadIdx.x & 1:
+            either = loaded * 2
+        for _ in range(cuda.threadIdx.x % 3):
+            summed = summed + loaded
+        tile.store(copies, index, loaded, True, 8)
+        tile.store(shifted, index + 1, loaded, True, 1)
+        tile.store(wide, index, either + summed, True, 4)
+    """
+    x, threads = np.arange(-128, 128).astype(BFLOAT16 if dtype == "bfloat16" else dtype), np.arange(256) // 8
+    wide = x.astype(np.float32) * (2 + threads % 2 + threads % 3).astype(np.float32)
+    shifted = np.concatenate([x[:1], x])
+    return Case(body, {"x": x, "shifted": np.resize(x, 257)}, {"copies": x, "shifted": shifted, "wide": wide})
+
+
 FLOATS = ["float32", "float64"]
 VALUE_CASES = [
     *((arithmetic, dtype) for dtype in DTYPES),
@@ -288,6 +307,7 @@ VALUE_CASES = [
     (shapes,),
     *((movement, dtype) for dtype in ("bool", "int8", "uint16", "int32", "int64", "float16", "bfloat16", *FLOATS)),
     *((movement, dtype, "sm_75") for dtype in ("float16", "bfloat16")),
+    *((joined_halves, dtype) for dtype in ("float16", "bfloat16")),
     (fma, "float32", 8, 8, 32),
     (fma, "float32", 1, 4, 64),
     (fma, "float32", 4, 8, 12),

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import lower_builtin, lower_cast, models, register_model
 from numba.cuda.typing.templates import AbstractTemplate, infer_global, signature
 
-from fractalnb.cuda.intrinsics.emitter import LONG, Emitter, grid, llvm_type
+from fractalnb.cuda.intrinsics.emitter import LONG, WORD, Emitter, grid, llvm_type
 from fractalnb.cuda.intrinsics.kinds import BOOL, HALF_TYPES, Expansion, Kind, Misuse, require
 from fractalnb.cuda.intrinsics.memory import SharedArray
 from fractalnb.ir.launch import Kernel
@@ -32,12 +33,12 @@ Definition = Callable[..., Expansion]
 
 
 class Fragment(types.Type):
-    """A small array in registers."""
+    """A small array in registers. One that is `packed` stays so until it is used, in half as many of them."""
 
     def __init__(self, kind: Kind) -> None:
-        self.kind = kind
+        self.kind, self.packed = replace(kind, packed=None), kind.packed
         steps = "" if kind.steps == (None, None) else f", steps={kind.steps}"
-        super().__init__(f"Fragment({kind.dtype.name}, {kind.shape}{steps})")
+        super().__init__(f"Fragment({kind.packed or kind.dtype.name}, {kind.shape}{steps})")
 
     def unify(self, context: Any, other: Any) -> Fragment | None:
         """Where control flow joins, a variable keeps the steps that both sides agree on."""
@@ -60,7 +61,8 @@ class Pointer(types.Type):
 class _FragmentModel(models.PrimitiveModel):
     def __init__(self, manager: Any, fragment: Fragment) -> None:
         rows, columns = fragment.kind.shape
-        super().__init__(manager, fragment, ir.ArrayType(llvm_type(fragment.kind.dtype), rows * columns))
+        element = WORD if fragment.packed else llvm_type(fragment.kind.dtype)
+        super().__init__(manager, fragment, ir.ArrayType(element, rows * columns // (2 if fragment.packed else 1)))
 
 
 @register_model(Pointer)
@@ -70,8 +72,10 @@ class _PointerModel(models.PrimitiveModel):
 
 
 @lower_cast(Fragment, Fragment)
-def _forget_steps(context: Any, builder: Any, old: Fragment, new: Fragment, value: ir.Value) -> ir.Value:
-    return value
+def _forget(context: Any, builder: Any, old: Fragment, new: Fragment, value: ir.Value) -> ir.Value:
+    if old.packed == new.packed:
+        return value
+    return _pack(builder, new.kind, _unpack(context, _emitter(builder), old, value))
 
 
 def _scalar_type(dtype: np.dtype) -> Any:
@@ -99,27 +103,34 @@ def _kind(given: Any) -> Kind:
     return Kind(_dtype(given))
 
 
-def _unpack(context: Any, builder: ir.IRBuilder, given: Any, value: ir.Value) -> Any:
+def _unpack(context: Any, emit: Emitter, given: Any, value: ir.Value) -> Any:
+    builder = emit.builder
     if isinstance(given, types.Array):
         array = context.make_array(given)(context, builder, value)
         return SharedArray(array.data, builder.extract_value(array.strides, 0))
     if not isinstance(given, Fragment):
         return grid([value])
-    if not hasattr(value, "fragment_grid"):
-        elements = [builder.extract_value(value, index) for index in range(value.type.count)]
-        return grid(elements, given.kind.shape)
-    return value.fragment_grid
+    if hasattr(value, "fragment_grid") and not given.packed:
+        return value.fragment_grid
+    elements = [builder.extract_value(value, index) for index in range(value.type.count)]
+    if given.packed:
+        elements = [each for word in elements for each in emit.widen_pair(word, given.packed)]
+    return grid(elements, given.kind.shape)
+
+
+def _emitter(builder: ir.IRBuilder) -> Emitter:
+    return Emitter(builder, _target.get(find_target("sm_75")))
 
 
 def _pack(builder: ir.IRBuilder, kind: Kind, values: np.ndarray) -> ir.Value:
     if not kind.shape:
         return values[0, 0]
-    values = np.broadcast_to(values, kind.shape)
-    packed = ir.ArrayType(llvm_type(kind.dtype), values.size)(ir.Undefined)
+    values = values if kind.packed else np.broadcast_to(values, kind.shape)
+    array = ir.ArrayType(WORD if kind.packed else llvm_type(kind.dtype), values.size)(ir.Undefined)
     for index, element in enumerate(values.flat):
-        packed = builder.insert_value(packed, element, index)
-    packed.fragment_grid = values  # spares the next intrinsic from taking it apart again
-    return packed
+        array = builder.insert_value(array, element, index)
+    array.fragment_grid = values  # spares the next intrinsic from taking it apart again
+    return array
 
 
 class _ScalarOperator:
@@ -166,10 +177,10 @@ def _register(key: Any, name: str, definition: Definition, applies: Callable[[Se
         return signature(result, *arguments)
 
     def lower(context: Any, builder: ir.IRBuilder, call: Any, values: Sequence[ir.Value]) -> ir.Value:
-        kind, emit = expand(tuple(call.args))
-        grids = [_unpack(context, builder, given, value) for given, value in zip(call.args, values, strict=True)]
+        (kind, body), emit = expand(tuple(call.args)), _emitter(builder)
+        grids = [_unpack(context, emit, given, value) for given, value in zip(call.args, values, strict=True)]
         try:
-            result = emit(Emitter(builder, _target.get(find_target("sm_75"))), *grids)
+            result = body(emit, *grids)
         except Misuse as error:
             raise TypingError(f"{MISUSE_MARK}{name}: {error}") from None
         return context.get_dummy_value() if kind is None else _pack(builder, kind, result)

@@ -40,7 +40,7 @@ def any_in_warp(x: Kind) -> Expansion:
 
 
 def _pairs(emit: Emitter, values: np.ndarray, half: str) -> np.ndarray:
-    return each(lambda *pair: emit.run(instructions.ROUND_PAIR[half], *pair)[0], values[:, ::2], values[:, 1::2])
+    return each(lambda low, high: emit.round_pair(low, high, half), values[:, ::2], values[:, 1::2])
 
 
 @intrinsic
@@ -71,9 +71,9 @@ def regroup(x: Kind, half: Kind) -> Expansion:
                     (got,) = emit.run(instructions.SHUFFLE_XOR, sent, WORD(bit))
                     four[low] = builder.select(upper, got, four[low])
                     four[low + bit] = builder.select(upper, four[low + bit], got)
-        return grid([value for word in words.flat for value in emit.widen_pair(word, name)], x.grid)
+        return words.reshape(x.grid[0], -1)
 
-    return Kind(FLOAT32, x.shape), expand
+    return Kind(FLOAT32, x.shape, packed=name), expand
 
 
 def _columns(total: Kind) -> int:

@@ -62,6 +62,7 @@ class Emitter:
     def __init__(self, builder: ir.IRBuilder, target: Target) -> None:
         self.builder = builder
         self.target = target
+        self._words: dict[tuple[int, int, str], ir.Value] = {}  # by the pairs that they were widened to
 
     def has(self, instruction: Instruction) -> bool:
         return instruction.runs_on(self.target)
@@ -176,6 +177,14 @@ class Emitter:
         """The two float32 that hold the halves of a word."""
         builder = self.builder
         if half == "float16":
-            return self.run(instructions.WIDEN_FLOAT16, word)
-        parts = builder.shl(word, WORD(16)), builder.and_(word, WORD(-1 << 16))
-        return [builder.bitcast(part, ir.FloatType()) for part in parts]
+            pair = self.run(instructions.WIDEN_FLOAT16, word)
+        else:
+            parts = builder.shl(word, WORD(16)), builder.and_(word, WORD(-1 << 16))
+            pair = [builder.bitcast(part, ir.FloatType()) for part in parts]
+        self._words[id(pair[0]), id(pair[1]), half] = word
+        return pair
+
+    def round_pair(self, low: ir.Value, high: ir.Value, half: str) -> ir.Value:
+        """The word of two float32, rounded. The assembler would not see that this undoes `widen_pair`."""
+        word = self._words.get((id(low), id(high), half))
+        return self.run(instructions.ROUND_PAIR[half], low, high)[0] if word is None else word

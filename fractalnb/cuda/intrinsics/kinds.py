@@ -38,6 +38,7 @@ class Kind:
     role: Literal["value", "global", "shared", "dtype", "text"] = "value"
     literal: Any = None
     axes: int = 0  # of a shared array
+    packed: str | None = None  # of a result that is given as words, each with two values of this half type
 
     @property
     def grid(self) -> tuple[int, int]:

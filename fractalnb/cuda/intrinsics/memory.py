@@ -83,10 +83,11 @@ def _guard(emit: Emitter, mask: ir.Value) -> list[ir.Value]:
 
 
 def load_run(emit: Emitter, buffer: Kind, address: Sequence[ir.Value], mask: ir.Value, width: int) -> list[ir.Value]:
+    """Its values; but a vector of a half type stays as its words."""
     builder, stored, guard = emit.builder, buffer.dtype, _guard(emit, mask)
     words = emit.run(instructions.load(buffer.role, *_words(stored, width), bool(guard)), *address, *guard)
     if stored.name in HALF_TYPES:
-        return [value for word in words for value in emit.widen_pair(word, stored.name)][:width]
+        return words if width > 1 else emit.widen_pair(words[0], stored.name)[:1]
     if stored.itemsize >= 4:
         return [builder.bitcast(word, llvm_type(stored)) for word in words]
     bits = 8 * stored.itemsize
@@ -112,7 +113,7 @@ def _pack_words(emit: Emitter, stored: np.dtype, values: Sequence[ir.Value]) -> 
     if stored.name in HALF_TYPES:
         paired = instructions.ROUND_PAIR[stored.name]
         if len(values) > 1 and isinstance(values[0].type, ir.FloatType) and emit.has(paired):
-            return [emit.run(paired, *values[first : first + 2])[0] for first in range(0, len(values), 2)]
+            return [emit.round_pair(low, high, stored.name) for low, high in zip(values[::2], values[1::2])]
         parts = [emit.round_half(value, stored.name) for value in values]
     else:
         parts = [builder.zext(value, WORD) for value in values]

@@ -212,8 +212,10 @@ def _check_access(buffer: Kind, index: Kind, shape: tuple[int, ...], width: Kind
 @intrinsic
 def load(buffer: Kind, index: Kind, mask: Kind, width: Kind) -> Expansion:
     mask = number(mask)
-    result = Kind(memory.value_dtype(buffer.dtype), common_shape([index, mask]))
-    count = _check_access(buffer, index, result.shape, width)
+    shape = common_shape([index, mask])
+    count = _check_access(buffer, index, shape, width)
+    packed = buffer.dtype.name if buffer.dtype.name in HALF_TYPES and count > 1 else None
+    result = Kind(memory.value_dtype(buffer.dtype), shape, packed=packed)
 
     def expand(emit: Emitter, start: Any, indices: np.ndarray, masks: np.ndarray, _: Any) -> np.ndarray:
         addresses = memory.Addresses(emit, buffer, start, index, indices)
@@ -226,7 +228,7 @@ def load(buffer: Kind, index: Kind, mask: Kind, width: Kind) -> Expansion:
             if key not in runs:
                 runs[key] = memory.load_run(emit, buffer, (register, offset), masks[row, column], count)
             values += runs[key]
-        return grid(values, result.grid)
+        return grid(values, (result.grid[0], -1))
 
     return result, expand
 
