@@ -12,7 +12,7 @@ from fractalnb.ir.skeleton import Variable
 from fractalnb.ir.tile import WIDEST_INSTRUCTION, Tile, Tiling
 from fractalnb.specialize.accumulation import tile_corner
 from fractalnb.specialize.evaluation import Binding, Evaluator, Task, held
-from fractalnb.specialize.layout import address, aligned_run
+from fractalnb.specialize.layout import VECTOR_BYTES, address, aligned_run
 from fractalnb.specialize.operands import COPY_ELEMENTS, is_zero
 from fractalnb.specialize.outer_sums import OuterSum
 from fractalnb.specialize.panels import SIDE, Panel, Panels
@@ -69,9 +69,11 @@ class OuterLowering(ABC):
 
     def sizes(self, side: int, places: Expression, present: Value) -> Value:
         """The bytes that a copy reads from each of those places."""
-        rest = algebra.subtract(self.task.stage.axes[side - 2].length, algebra.add(self.corner[side], places))
-        sizes = self.plain(Panels.bytes_left(rest, 2))
-        return self.builder.pointwise("where", INDEX, present, sizes, self.builder.constant(0))
+        axis, sizes = self.task.stage.axes[side - 2], algebra.constant(VECTOR_BYTES)
+        # A size that is all or nothing costs a predicate, and any other several instructions for each copy.
+        if (axis.size or 0) % (self.tiling.rows, self.tiling.width)[side]:
+            sizes = Panels.bytes_left(algebra.subtract(axis.length, algebra.add(self.corner[side], places)), 2)
+        return self.builder.pointwise("where", INDEX, present, self.plain(sizes), self.builder.constant(0))
 
     def loop(self, totals: Sequence[Value], step: Callable[..., list[Value]]) -> tuple[Value, ...]:
         return self.builder.loop("step", self.builder.constant(0), self.plain(self.steps), 1, totals, step)
