@@ -17,7 +17,7 @@ from fractalnb.isa.descriptors import K_MAJOR, n_major
 
 NAMES = (
     *("slot", "phase", "previous", "tiles", "chunks", "start", "left", "right", "piece"),
-    *("slots", "full", "empty", "baton", "team", "reload"),
+    *("slots", "full", "empty", "baton", "warp", "team", "reload"),
 )
 _ROW_BYTES = 2 * BOX
 _SLICE = 16  # the depth of one wgmma
@@ -171,7 +171,7 @@ class Ring:
         writer, attributes = self._writer, statement.attributes
         tiling, orientations = attributes["tiling"], attributes["depth_contiguous"]
         totals, slab = [printer.code(total) for total in statement.operands], SLAB * _ROW_BYTES >> 4
-        own = f" + (thread >> 7) * {slab}" if self._pipeline.teams == 1 else ""
+        own = f" + (warp >> 2) * {slab}" if self._pipeline.teams == 1 else ""
         writer.line(f"left = {K_MAJOR.signed_bits:#x} + tiles{own}")
         for total in totals:
             writer.line(f"{total} = ptx.wgmma_fence({total})")
@@ -196,10 +196,14 @@ class Ring:
         self._writer.line("previous = int32(-1)")
 
     def skip(self, printer: BlockPrinter, statement: Statement[Tile]) -> None:
-        writer = self._writer
-        with writer.block(f"for _ in range({statement.attributes['steps']})", "none of this group's rows is live"):
-            with writer.block("if thread & 127 == 0"):
-                writer.line("ptx.mbarrier_wait(full + 8 * slot, phase)")
-                self._free("slot")
-            self.advance()
-        writer.line("ptx.barrier(2 + (thread >> 7), 128)", "a thread a lap ahead would mistake the ring's phase")
+        writer, steps, slots = self._writer, statement.attributes["steps"], self._pipeline.slots
+        with (
+            writer.block("if warp & 3 == 0", "none of this group's rows is live"),
+            writer.block(f"for start in range(slot, slot + {steps})"),
+        ):
+            writer.line(f"ptx.mbarrier_wait(full + 8 * (start % {slots}), phase ^ start // {slots} & 1)")
+            writer.line("cuda.syncwarp()")
+            with writer.block("if thread & 31 == 0"):
+                self._free(f"(start % {slots})")
+        self.advance(steps)
+        writer.line("ptx.barrier(2 + (warp >> 2), 128)", "a thread a lap ahead would mistake the ring's phase")

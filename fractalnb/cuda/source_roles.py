@@ -75,7 +75,7 @@ class RolesFrame(Frame):
     def body(self) -> None:
         writer = self.writer
         self._declare()
-        with self._role(f"if thread < {COMPUTE_THREADS}", "multiply, and finish each cell in registers"):
+        with self._role(f"if warp < {COMPUTE_THREADS // _WARP}", "multiply, and finish each cell in registers"):
             self._consume()
         streamer, gathering = COMPUTE_THREADS + self.pipeline.copiers, "gather the rows of the left operands"
         if not self.pipeline.compact:
@@ -119,6 +119,7 @@ class RolesFrame(Frame):
             writer.line("rank = int32(cuda.blockIdx.x & 1)")
         barrier = "ptx.pair_barrier()" if self.kernel.cluster > 1 else "cuda.syncthreads()"
         writer.line(barrier, "the barriers are set up above, and used below")
+        writer.line("warp = ptx.shuffle(int32(thread >> 5), 0)", "which tells the assembler that a warp agrees on it")
         for name in ("slot", "phase", "turn"):
             writer.line(f"{name} = int32(0)")
 
@@ -179,7 +180,7 @@ class RolesFrame(Frame):
         writer, teams = self.writer, self.pipeline.teams
         writer.line(f"ptx.claim_registers({_CONSUMER_REGISTERS})")
         if teams > 1:
-            writer.line("team = turn = int32(thread >> 7)")
+            writer.line("team = turn = int32(warp >> 2)")
             with writer.block("if team == 1", "the teams take tasks in turn, and pass over each other's slots"):
                 self.ring.advance(self.pipeline.steps)
         with self._each_task([each.compute for each in self.kernel.stages], stride=teams):

@@ -16,7 +16,7 @@ from fractalnb.specialize.evaluation import held
 from fractalnb.specialize.operands import COPY_ELEMENTS
 from fractalnb.specialize.outer_lowering import SLOTS, OuterLowering, unbroken_run
 from fractalnb.specialize.panels import SIDE, Panels
-from fractalnb.specialize.placement import named, ramp
+from fractalnb.specialize.placement import agreed, named, ramp
 from fractalnb.specialize.tile_builder import Value, broadcast
 
 _WARP_GROUP = 128
@@ -39,7 +39,9 @@ class OuterByWgmma(OuterLowering):
         self._slots = named(self.task, aligned, "slots")
         self.builder.branch(self.plain(algebra.less(self.thread, SLOTS)), self._set_up)
         self._panels.barrier("the barriers are set up above, and used below")
-        self.builder.branch(self.plain(algebra.less(self.thread, COMPUTE_THREADS)), self._consume, self._produce)
+        self._group = agreed(self.task, algebra.quotient(self.thread, _WARP_GROUP))
+        multiplies = algebra.less(self._group, COMPUTE_THREADS // _WARP_GROUP)
+        self.builder.branch(self.plain(multiplies), self._consume, self._produce)
 
     def _set_up(self) -> None:
         for kind, arrivals in (_FULL, _WARP_GROUP // _CREWS), (_EMPTY, COMPUTE_THREADS // _WARP_GROUP):
@@ -112,14 +114,14 @@ class OuterByWgmma(OuterLowering):
 
     def _multiply(self, index: Value, total: Value) -> list[Value]:
         panels, builder, layout, step = self._panels, self.builder, n_major(BOX, self.tiling.depth), held(index)
-        group, member = algebra.split_index(self.thread, [1, _WARP_GROUP])
+        member = algebra.remainder(self.thread, _WARP_GROUP)
         self._wait(_FULL, step)
         panels.call("shared_proxy_fence", [])
         tiles = algebra.remainder(algebra.quotient(self._tiles(step), 16), 1 << 14)
         total = panels.accumulate("wgmma_fence", total, [])
         for piece in range(self.tiling.depth // SIDE):
             descriptors = []
-            for box in group, algebra.constant(self.tiling.rows // BOX):
+            for box in self._group, algebra.constant(self.tiling.rows // BOX):
                 start = self.plain(algebra.affine([(tiles, 1), (box, _BOX_BYTES >> 4), (piece, layout.advance)]))
                 start = builder.value("cast", [start], broadcast(ADDRESS, start))
                 descriptors.append(

@@ -85,6 +85,15 @@ def named(task: Task, index: Expression, name: str) -> Expression:
     return held(value, index.high)
 
 
+def agreed(task: Task, index: Expression) -> Expression:
+    """An `index` that is the same in a whole warp, in a form that shows the assembler so.
+
+    Behind a branch on anything else it uses no uniform registers, and moves each descriptor of each `wgmma` into one.
+    """
+    value, builder = Evaluator(task, {})(index), task.builder
+    return held(builder.effect("shuffle_from", [value, builder.constant(0)], [value.type])[0], index.high)
+
+
 def _within_length(axis: Axis, index: Expression) -> tuple[Expression, ...]:
     return (algebra.less(index, axis.length),)
 

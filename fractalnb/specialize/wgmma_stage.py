@@ -21,7 +21,7 @@ from fractalnb.specialize.accumulation import bind_tile_rows, store_accumulated,
 from fractalnb.specialize.evaluation import Evaluator, Task
 from fractalnb.specialize.instructions import operand_type
 from fractalnb.specialize.layout import QUAD
-from fractalnb.specialize.placement import bind_run, named, ramp, row_may_exist, thread
+from fractalnb.specialize.placement import agreed, bind_run, named, ramp, row_may_exist, thread
 from fractalnb.specialize.tile_builder import Value
 from fractalnb.specialize.wgmma_sources import Source, early_waits
 
@@ -60,8 +60,8 @@ class _Consumer:
 
     def lower(self) -> Block[Tile]:
         if self.pipeline.teams == 1:
-            first = algebra.multiply(self.group, SLAB)
-            self._either(first, [self._slab(first)], [])
+            slab = self._slab(algebra.multiply(self.group, SLAB))
+            self._either(algebra.multiply(agreed(self.task, self.group), SLAB), [slab], [])
         elif self.tiling.rows > SLAB:
             slabs = [self._slab(algebra.ZERO), self._slab(algebra.constant(SLAB))]
             self._either(algebra.constant(SLAB), slabs, slabs[:1])
@@ -114,8 +114,12 @@ class _Consumer:
                 last=number == len(runs) - 1,
             )
             totals.update(zip(keys, results, strict=True))
-        self._load_ahead(slabs)  # the last products are still running, which hides these loads
+        # The last products hide these loads. But the assembler spreads them over the epilogue, and frees the last slot
+        # only after them, which would hold up another team.
+        if self.pipeline.teams == 1:
+            self._load_ahead(slabs)
         self._drain(slabs, totals)
+        self._load_ahead(slabs)  # no slab's loads wait behind another's stores
         for slab in slabs:
             store_accumulated(slab.evaluate, slab.exists, self.first_column, self.lane, (2, self.tiling.width // QUAD))
 

@@ -82,7 +82,8 @@ def test_threads_share_the_search_for_a_row_once_for_each_piece_of_a_tile(column
     (stage,) = (
         each for group in work.plan.groups for each in group.kernel.stages if each.tiling.instruction == "wgmma"
     )
-    assert [statement.operation for statement in walk(stage.compute)].count("shuffle_from") == 1 + searches
+    shared = [each.results[0] for each in walk(stage.compute) if each.operation == "shuffle_from"]
+    assert sum(bool(rows.type.shape) for rows in shared) == 1 + searches
 
 
 def test_a_backward_step_has_as_many_element_tasks_as_products(device):

@@ -46,6 +46,14 @@ def test_more_tasks_than_blocks(schedule):
     assert main_group(work).launches[-1].stop_task > 1000
 
 
+@pytest.mark.parametrize(("overlap", "loads_first"), [(True, False), (False, True)])
+def test_a_team_frees_its_last_slot_before_its_epilogue_loads(overlap, loads_first):
+    made = sample("stacked_lstm", depth=2, hidden=256, lengths=[2] * 256, dtype="float16")
+    work = work_on(made, ft.Schedule(overlap=overlap))
+    source = work.source(main_group(work)).source
+    assert (source.index("tile.load(bs,") < source.index("wgmma_drain")) == loads_first
+
+
 MMA = [ft.Schedule(), ft.Schedule(rows=128, columns=128), ft.Schedule(rows=32, columns=256, slots=2)]
 
 
