@@ -17,7 +17,7 @@ from fractalnb.ir.chain import ChainKernel, Source, Stream
 from fractalnb.ir.launch import Kernel, Parameter
 from fractalnb.ir.skeleton import Block, Statement, walk
 from fractalnb.ir.tile import BOX, Tile
-from fractalnb.isa.descriptors import K_MAJOR, OperandLayout
+from fractalnb.isa.descriptors import ADDRESS_MASK, K_MAJOR, OperandLayout
 
 _NAMES: tuple[str, ...] = (
     "thread",
@@ -247,7 +247,8 @@ class _StepPrinter(BlockPrinter):
 
     def _descriptor(self, name: str, layout: OperandLayout, stream: Stream, group_bytes: int) -> None:
         shift = f" + group * {group_bytes}" if group_bytes else ""
-        self.writer.line(f"{name} = {layout.bits:#x} + (int32({self._cursors[stream].tiles}{shift}) >> 4)")
+        start = f"int32({self._cursors[stream].tiles}{shift}) >> 4 & {ADDRESS_MASK:#x}"
+        self.writer.line(f"{name} = {layout.bits:#x} + ({start})")
 
     @staticmethod
     def _along_rows(name: str, stream: Stream, count: int) -> list[str]:

@@ -13,7 +13,7 @@ from fractalnb.cuda.source_text import Writer
 from fractalnb.cuda.source_values import BlockPrinter
 from fractalnb.ir.skeleton import Statement
 from fractalnb.ir.tile import BOX, SLAB, Pipeline, Tile, Tiling
-from fractalnb.isa.descriptors import K_MAJOR, n_major
+from fractalnb.isa.descriptors import ADDRESS_MASK, K_MAJOR, n_major
 
 NAMES = (
     *("slot", "phase", "previous", "tiles", "chunks", "start", "left", "right", "piece"),
@@ -154,7 +154,7 @@ class Ring:
         with writer.block(f"for _ in range({attributes['steps']})"):
             writer.line("ptx.mbarrier_wait(full + 8 * slot, phase)")
             writer.line("ptx.shared_proxy_fence()", "cp.async wrote the rows, and wgmma reads them")
-            writer.line(f"tiles = int32(slots + slot * {self._pipeline.slot_bytes} >> 4 & 0x3FFF)")
+            writer.line(f"tiles = int32(slots + slot * {self._pipeline.slot_bytes} >> 4 & {ADDRESS_MASK:#x})")
             self._products(printer, statement)
             writer.line("ptx.wgmma_commit()")
             if self._pipeline.slots > 1:
@@ -171,7 +171,7 @@ class Ring:
         writer, attributes = self._writer, statement.attributes
         tiling, orientations = attributes["tiling"], attributes["depth_contiguous"]
         totals, slab = [printer.code(total) for total in statement.operands], SLAB * _ROW_BYTES >> 4
-        own = f" + (warp >> 2) * {slab}" if self._pipeline.teams == 1 else ""
+        own = f" + (warp >> 2 & 1) * {slab}" if self._pipeline.teams == 1 else ""
         writer.line(f"left = {K_MAJOR.signed_bits:#x} + tiles{own}")
         for total in totals:
             writer.line(f"{total} = ptx.wgmma_fence({total})")

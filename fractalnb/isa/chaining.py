@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from fractalnb.isa.instructions import Instruction
+from fractalnb.isa.instructions import Instruction, joined_descriptor
 
 # Not marked pure, so that it stays before a later wait for products, which it is there to overlap.
 EXP2 = Instruction("exp2", "ex2.approx.ftz.f32 $0, $1;", "f", "f")
@@ -30,15 +30,16 @@ def wgmma(columns: int, dtype: str, transpose_b: bool, held: bool, first: bool) 
     The `first` of a sum overwrites its accumulators, and has its own fence.
     """
     count, element = columns // 2, {"float16": "f16", "bfloat16": "bf16"}[dtype]
-    registers = [f"${number}" for number in range(count + 5)]
-    left = f"{{{', '.join(registers[count : count + 4])}}}" if held else registers[count]
+    registers = [f"${number}" for number in range(count + 4)]
+    left = f"{{{', '.join(registers[count : count + 4])}}}" if held else "left"
+    descriptors = joined_descriptor("left", count) * (not held) + joined_descriptor("right", count + (4 if held else 2))
     text = (
-        f"{{ .reg .pred keep; setp.eq.b32 keep, 0, {int(first)}; {'wgmma.fence.sync.aligned; ' * first}"
+        f"{{ .reg .pred keep; setp.eq.b32 keep, 0, {int(first)}; {descriptors}{'wgmma.fence.sync.aligned; ' * first}"
         f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {{{', '.join(registers[:count])}}}, "
-        f"{left}, {registers[count + (4 if held else 1)]}, keep, 1, 1, {'' if held else '0, '}{int(transpose_b)}; }}"
+        f"{left}, right, keep, 1, 1, {'' if held else '0, '}{int(transpose_b)}; }}"
     )
     name = "wgmma_first" if first else "wgmma_held"
-    return _on_accumulators(name, text, columns, "rrrrl" if held else "ll", not first)
+    return _on_accumulators(name, text, columns, "r" * (6 if held else 4), not first)
 
 
 def wgmma_close(columns: int) -> Instruction:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# An address is cut to its field before it is added, so that the compiler sees that the layout's word is a constant.
+ADDRESS_MASK = 0x3FFF
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 

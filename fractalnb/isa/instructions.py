@@ -197,13 +197,22 @@ def wgmma_drain(columns: int) -> Instruction:
     return _hopper("wgmma_drain", "wgmma.wait_group.sync.aligned 0;", accumulators=columns // 2)
 
 
+def joined_descriptor(name: str, first: int) -> str:
+    """Declares a descriptor from two operands: its address word, and its layout word.
+
+    Given one as a 64-bit sum in uniform registers, the ptxas of CUDA 13.0 can leave the layout out of that sum.
+    """
+    return f".reg .b64 {name}; mov.b64 {name}, {{${first}, ${first + 1}}}; "
+
+
 def wgmma(columns: int, dtype: str, transposes: int) -> Instruction:
     """Adds a product of 64 x `columns`, 32 bytes deep, to the accumulators. Takes the descriptors of A and B."""
     count, (element, depth) = columns // 2, OPERAND_TYPES[dtype]
     flags = "" if dtype == "tf32" else f", {transposes >> 1}, {transposes & 1}"
     text = (
         "{ .reg .pred keep; setp.eq.b32 keep, 0, 0; "
+        f"{joined_descriptor('left', count)}{joined_descriptor('right', count + 2)}"
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{element}.{element} "
-        f"{_registers(0, count)}, ${count}, ${count + 1}, keep, 1, 1{flags}; }}"
+        f"{_registers(0, count)}, left, right, keep, 1, 1{flags}; }}"
     )
-    return _hopper("wgmma", text, "ll", count)
+    return _hopper("wgmma", text, "rrrr", count)

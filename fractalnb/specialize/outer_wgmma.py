@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import ADDRESS, BOOL, Expression
+from fractalnb.ir.expression import ADDRESS, BOOL, INDEX, Expression
 from fractalnb.ir.tile import BOX, COMPUTE_THREADS, Tile
-from fractalnb.isa.descriptors import n_major
+from fractalnb.isa.descriptors import ADDRESS_MASK, n_major
 from fractalnb.specialize.evaluation import held
 from fractalnb.specialize.operands import COPY_ELEMENTS
 from fractalnb.specialize.outer_lowering import SLOTS, OuterLowering, unbroken_run
@@ -117,12 +117,13 @@ class OuterByWgmma(OuterLowering):
         member = algebra.remainder(self.thread, _WARP_GROUP)
         self._wait(_FULL, step)
         panels.call("shared_proxy_fence", [])
-        tiles = algebra.remainder(algebra.quotient(self._tiles(step), 16), 1 << 14)
+        tiles = algebra.quotient(self._tiles(step), 16)
         total = panels.accumulate("wgmma_fence", total, [])
         for piece in range(self.tiling.depth // SIDE):
             descriptors = []
             for box in self._group, algebra.constant(self.tiling.rows // BOX):
                 start = self.plain(algebra.affine([(tiles, 1), (box, _BOX_BYTES >> 4), (piece, layout.advance)]))
+                start = builder.pointwise("and", INDEX, start, builder.constant(ADDRESS_MASK))
                 start = builder.value("cast", [start], broadcast(ADDRESS, start))
                 descriptors.append(
                     builder.pointwise("add", ADDRESS, start, builder.constant(layout.signed_bits, ADDRESS))

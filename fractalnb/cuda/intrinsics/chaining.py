@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from fractalnb.cuda.intrinsics.binding import intrinsic
 from fractalnb.cuda.intrinsics.emitter import WORD, Emitter, each, grid
-from fractalnb.cuda.intrinsics.kinds import BOOL, FLOAT32, INT32, INT64, Expansion, Kind, half_type, literal, require
+from fractalnb.cuda.intrinsics.kinds import BOOL, FLOAT32, INT32, Expansion, Kind, half_type, literal, require
 from fractalnb.isa import chaining, instructions
 from fractalnb.isa.instructions import Instruction
 
@@ -95,8 +95,8 @@ def _product(columns: int, a: Kind, b: Kind, half: Kind, transpose_b: Kind, firs
     instruction = chaining.wgmma(columns, half_type(half), bool(literal(transpose_b, "TRANSPOSE_B")), held, first)
 
     def expand(emit: Emitter, sums: np.ndarray, left: np.ndarray, right: np.ndarray, *_: Any) -> np.ndarray:
-        words = left.T.flat if held else emit.read(a, left, INT64).flat
-        return _run(emit, instruction, [*words, emit.read(b, right, INT64)[0, 0]], None if first else sums)
+        words = left.T.flat if held else emit.words_of(a, left)
+        return _run(emit, instruction, [*words, *emit.words_of(b, right)], None if first else sums)
 
     return Kind(FLOAT32, (2, columns // 4)), expand
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fractalnb.cuda.intrinsics.kinds import BOOL, FLOAT32, FLOAT64, INT32, Kind, require
+from fractalnb.cuda.intrinsics.kinds import BOOL, FLOAT32, FLOAT64, INT32, INT64, Kind, require
 from fractalnb.isa import instructions
 from fractalnb.isa.instructions import Instruction
 from fractalnb.isa.targets import Target
@@ -117,6 +117,11 @@ class Emitter:
         if x.type.width > wanted.width:
             return self.builder.trunc(x, wanted)
         return (self.builder.sext if signed else self.builder.zext)(x, wanted)
+
+    def words_of(self, kind: Kind, values: np.ndarray) -> list[ir.Value]:
+        """The low and the high word of an integer argument."""
+        whole = self.read(kind, values, INT64)[0, 0]
+        return [self.builder.trunc(part, WORD) for part in (whole, self.builder.lshr(whole, LONG(32)))]
 
     def convert(self, x: ir.Value, old: np.dtype, new: np.dtype) -> ir.Value:
         builder, wanted = self.builder, llvm_type(new)

@@ -258,7 +258,7 @@ def _accumulating(instruction: Instruction, total: Kind, *descriptors: Kind) -> 
     def expand(emit: Emitter, sums: np.ndarray, *grids: np.ndarray) -> np.ndarray:
         # The hardware numbers its registers by pair of columns, then row, then column of the pair.
         registers = sums.reshape(2, -1, 2).transpose(1, 0, 2)
-        operands = [values[0, 0] for values in _operands(emit, instruction, descriptors, grids)]
+        operands = [word for each in zip(descriptors, grids, strict=False) for word in emit.words_of(*each)]
         results = emit.run(instruction, *operands, *registers.flat)
         return grid(results, registers.shape).transpose(1, 0, 2).reshape(total.shape)
 
