@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from fractalnb.check import nests
 from fractalnb.check.precision import PRECISIONS, Precision
 from fractalnb.check.rows import RowReference
-from fractalnb.data.dtypes import FLOAT64, FLOATS, HALVES
+from fractalnb.data.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES
 from fractalnb.data.errors import DataError
 from fractalnb.interp.reference import Round
 from fractalnb.ir.program import Function, Type
@@ -55,6 +55,8 @@ class Rounding:
         noises = [_difference(narrow[number], wide[number], expected) for narrow, wide in pairs]
         if few or precision.tolerance <= PRECISIONS["float32"].tolerance:
             noises += self._sensitivities(number, precision.tolerance <= PRECISIONS["float64"].tolerance)
+        if few and precision.tolerance == PRECISIONS["float32"].tolerance:
+            noises += [_difference(results[number], expected, expected) for results in self._dithered]
         return noises
 
     def outcomes(self, number: int) -> Iterator[np.ndarray]:
@@ -72,14 +74,26 @@ class Rounding:
             if trial == len(self._rounded):
                 if trial >= _FEWEST_ROUNDINGS and time.perf_counter() > deadline:
                     return
-                upwards = trial if trial < 2 else 0.5
-                self._rounded.append(self._evaluate(self._values, True, functools.partial(self._round, upwards)))
+                round = functools.partial(self._round, HALVES, trial if trial < 2 else 0.5)
+                self._rounded.append(self._evaluate(self._values, True, round))
             result = self._rounded[trial][number]
             if result is not None and not nests.length_difference(result, self._expected[number]):
                 yield nests.numbers(result)
 
-    def _round(self, upwards: float, exact: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """Each number as its neighbour in `dtype`: the one above with the chance `upwards`, else the one below."""
+    @functools.cached_property
+    def _dithered(self) -> list[list[Any]]:
+        """The results with each float32 rounded up or down at random, unless a step could turn that into a jump.
+
+        Copies of a constant cancel exactly in the reference, whatever is done to the inputs, but not in a back end.
+        """
+        if any(map(_is_step, walk(self._function.body))):
+            return []
+        return _repeated(lambda: self._evaluate(self._values, True, functools.partial(self._round, [FLOAT32], 0.5)))
+
+    def _round(self, dtypes: Collection[np.dtype], upwards: float, exact: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """A number of those `dtypes` as its neighbour: the one above with the chance `upwards`, else the one below."""
+        if dtype not in dtypes:
+            return exact
         nearest = exact.astype(dtype)
         up, close = self._rng.random(exact.shape) < upwards, nearest.astype(FLOAT64)
         beyond = np.nextafter(nearest, np.where(up, np.inf, -np.inf).astype(dtype))

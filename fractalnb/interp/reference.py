@@ -38,8 +38,8 @@ def evaluate(
     """The results of `function` on `values`, as new NumPy arrays and FractalTensors on the host.
 
     With `wide`, every float is computed and returned in float64, and only an `astype` that the user wrote rounds.
-    `round` is then given each other half-precision value and its dtype, to round as it likes. It all gives up once it
-    has run `budget` statements.
+    `round` is then given each other computed float and its dtype, to round as it likes. It all gives up once it has
+    run `budget` statements.
     """
     interpreter = _Interpreter(wide, budget, round)
     with np.errstate(all="ignore"):
@@ -110,7 +110,7 @@ class _Interpreter:
         if type.depth or statement.operation in _MOVING:
             return [result]
         exact = self.wide and not statement.attributes.get("explicit")
-        if exact and self.round and type.dtype in HALVES:
+        if exact and self.round and type.dtype in FLOATS:
             result = self.round(np.asarray(result, held), type.dtype)
         return [cast(np.asarray(result), held if exact else type.dtype).astype(held, copy=False)]
 

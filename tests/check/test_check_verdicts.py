@@ -132,6 +132,12 @@ def test_a_step_in_the_function_is_not_taken_for_rounding(judge):
     assert not judge(ft.program(lambda x: ft.floor(x)), [x], x - 1).ok
 
 
+@pytest.mark.parametrize(("result", "ok"), [(2.0**-50, True), (1e-12, False), (1e-7, False)])
+def test_copies_of_a_constant_may_leave_their_rounding_where_they_cancel(judge, result, ok):
+    program = ft.program(lambda xs: ft.var(ft.exp(-xs.get(0, 1))))
+    assert judge(program, [ft.from_dense(np.zeros((0, 3), "float32"), 1)], np.array(result, "float32")).ok == ok
+
+
 def test_rounding_may_decide_an_integer_or_a_length():
     program = ft.program(lambda xs: (ft.filter(lambda x: x + 2048 > 2048, xs), ft.map(lambda x: x + 2048 > 2048, xs)))
     assert ft.check(program, ft.from_dense(np.float16([0.25, 8]), 1), backend="interp").ok
