@@ -60,12 +60,17 @@ class BlockPrinter:
         self.writer, self._texts, self._special = writer, texts, special
         self._uses: Counter[Value] = Counter()
         self._constants: dict[Value, float] = {}
+        self._widened: set[Value] = set()  # the int32 scalars that may be int64 to Numba, as the index of a loop is
 
     def code(self, value: Value) -> str:
         return self._texts[value].code
 
     def operand(self, value: Value) -> str:
         return self._texts[value].operand
+
+    def _exact(self, value: Value) -> str:
+        """For where the dtype of a scalar decides that of a fragment, or of a variable."""
+        return f"int32({self.code(value)})" if value in self._widened else self.code(value)
 
     def alias(self, result: Value, value: Value) -> None:
         """`result` takes over the name of `value`, which is not used again."""
@@ -106,6 +111,10 @@ class BlockPrinter:
 
     def _define(self, statement: Statement[Tile], text: Text) -> None:
         (result,) = statement.results
+        passes_on = statement.operation in ("name", "pointwise", "shuffle", "shuffle_from")
+        uncast = result.type == Tile(_INT32) and not text.code.startswith("int32(")
+        if passes_on and uncast and not self._widened.isdisjoint(statement.operands):
+            self._widened.add(result)
         movable = statement.operation not in ("load", "shuffle", "shuffle_from", "full", "name") and not result.name
         if statement.operation in ("constant", "panels") or (
             movable and self._uses[result] <= 1 and len(text.code) <= _LONGEST_INLINE
@@ -161,10 +170,12 @@ class BlockPrinter:
     def _value_pointwise(self, statement: Statement[Tile]) -> Text:
         type, template = statement.results[0].type, self._template(statement)
         taken = statement.operands[-1].type.dtype
+        spreads = type.shape and not any(each.type.shape for each in statement.operands if each.type.dtype == taken)
+        argument = self._exact if spreads else self.code
         # An operand that is a whole argument of a call needs no parentheses.
         filled = re.sub(
             r"(?<=\()\{(\d)\}(?=[,)])|(?<=, )\{(\d)\}(?=[,)])|\{(\d)\}",
-            lambda found: (self.operand if found[3] else self.code)(
+            lambda found: (self.operand if found[3] else argument)(
                 statement.operands[int(found[found.lastindex or 0])]
             ),
             template,
@@ -189,7 +200,7 @@ class BlockPrinter:
 
     def _value_full(self, statement: Statement[Tile]) -> Text:
         rows, columns = statement.results[0].type.shape
-        return Text(f"tile.full({rows}, {columns}, {self.code(statement.operands[0])})")
+        return Text(f"tile.full({rows}, {columns}, {self._exact(statement.operands[0])})")
 
     def _value_part(self, statement: Statement[Tile]) -> Text:
         return self._call("tile.part", statement, statement.attributes["first"], statement.results[0].type.shape[1])
@@ -256,6 +267,7 @@ class BlockPrinter:
                 self.assign(carry, f"int32({code})" if value.type.dtype == _INT32 else code, result.name or "total")
             self.alias(result, carry)
         self._texts[index] = Text(self.writer.fresh(index.name))
+        self._widened.add(index)
         step = statement.attributes["step"]
         limits = [self.code(start), self.code(stop), *([str(step)] if step != 1 else [])]
         limits = limits[1:] if limits[0] == "0" and step == 1 else limits
@@ -263,7 +275,7 @@ class BlockPrinter:
             self.block(body)
             for carry, value in zip(carries, body.results, strict=True):
                 if self.code(carry) != self.code(value):
-                    self.writer.line(f"{self.code(carry)} = {self.code(value)}")
+                    self.writer.line(f"{self.code(carry)} = {self._exact(value)}")
 
     def _do_when(self, statement: Statement[Tile]) -> None:
         for header, region in zip((f"if {self.code(statement.operands[0])}", "else"), statement.regions, strict=False):
