@@ -46,11 +46,16 @@ class Axis:
     kind: Literal["parallel", "sequential", "leaf", "bound"]
     length: Expression
     capacity: Expression
+    counted: bool = False  # a reduction's, which stops at a count that varies
 
     @property
     def size(self) -> int | None:
         """The length, if it is compiled in."""
         return self.length.detail if self.length.operation == "constant" else None
+
+    @property
+    def may_be_empty(self) -> bool:
+        return self.counted or self.length.low < 1
 
     @property
     def outer(self) -> frozenset[Axis]:

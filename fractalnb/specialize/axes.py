@@ -28,7 +28,9 @@ def new_axis(
 
 def bound_axis(nest: Nest, count: Expression) -> Axis:
     """The axis of a reduction. Its true count is an operand of the reduction, where substitution can reach it."""
-    return new_axis(nest, "k", "bound", algebra.constant(count.high))
+    axis = new_axis(nest, "k", "bound", algebra.constant(count.high))
+    axis.counted = not algebra.is_constant(count)
+    return axis
 
 
 def tensor_axis(nest: Nest, place: int, size: int) -> Axis:

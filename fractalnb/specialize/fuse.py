@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, find, subexpressions
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.specialize.dependence import indices_of, is_carried, reachable, sources
+from fractalnb.specialize.ties import Axes, axes_of, instantiate
 
 # These keep fused bodies, and the time to compile them, in proportion to the program.
 _LARGEST_COPY = 64
@@ -140,6 +141,15 @@ def _keeps_tile(producer: Definition, use: _Use) -> bool:
     )
 
 
+def _counted_axes(body: Expression) -> dict[Axis, Axes]:
+    """For the axis of each reduction, those that its count depends on."""
+    counts: dict[Axis, Axes] = {}
+    for reduction in find("reduce", body):
+        axes = axes_of(reduction.operands[1])
+        counts[reduction.detail[1]] = counts.get(reduction.detail[1], axes) & axes
+    return counts
+
+
 class _Fuser:
     def __init__(self, nest: Nest) -> None:
         self._nest = nest
@@ -162,13 +172,14 @@ class _Fuser:
         for source in sources(producer):
             self.readers[source].pop(producer, None)
         for reader in readers:
-            reader.body = algebra.rewrite(reader.body, functools.partial(self._expand, producer), self._nest.labels)
+            expand = functools.partial(self._expand, producer, _counted_axes(reader.body))
+            reader.body = algebra.rewrite(reader.body, expand, self._nest.labels)
             self._register(reader)
 
-    def _expand(self, producer: Definition, part: Expression) -> Expression:
+    def _expand(self, producer: Definition, counts: Mapping[Axis, Axes], part: Expression) -> Expression:
         if part.operation != "read" or part.detail is not producer:
             return part
-        expanded = algebra.substitute(producer.body, indices_of(part))
+        expanded = instantiate(producer.body, indices_of(part), counts)
         if not _is_copy(expanded):
             self._nest.labels.setdefault(expanded, (producer.name, producer.location))
         return expanded

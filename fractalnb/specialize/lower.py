@@ -14,7 +14,7 @@ from fractalnb.specialize import lower_lists, lower_tensors, values
 from fractalnb.specialize.axes import leaf_axes
 from fractalnb.specialize.builder import Builder
 from fractalnb.specialize.lower_copies import copied, values_to_copy
-from fractalnb.specialize.lower_lists import common_length
+from fractalnb.specialize.lower_lists import common_length, elements_at
 from fractalnb.specialize.values import Indices, Value
 
 _RULES = lower_tensors.RULES | lower_lists.RULES | dict.fromkeys(POINTWISE, lower_tensors.pointwise)
@@ -81,7 +81,7 @@ class _Lowering:
         length = common_length(self.builder, lists)
         axis = self.builder.axis(_axis_name(body.parameters[0], "index"), "parallel", length)
         with self.builder.inside(axis, algebra.at(axis)) as index:
-            results = self.block(body, [items[index] for items in lists])
+            results = self.block(body, elements_at(lists, index, axis.length))
         return [_over(axis, result, reverse=False) for result in results]
 
     def _scan(self, statement: Statement[Type], operands: list[Value]) -> list[Value]:
@@ -95,7 +95,7 @@ class _Lowering:
         with builder.inside(axis, index):
             states = [_State(builder, *pair) for pair in zip(body.parameters[:count], initial, strict=True)]
             before = [state.after(algebra.at(axis)) for state in states]
-            results = self.block(body, [*before, *(items[index] for items in lists)])
+            results = self.block(body, [*before, *elements_at(lists, index, axis.length)])
             # A change of length is the fault of the whole loop, and is reported at the loop's own position.
             builder.statement, builder.position = statement, builder.position[:-1]
             for operand, (state, result) in enumerate(zip(states, results, strict=False)):

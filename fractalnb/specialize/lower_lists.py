@@ -13,6 +13,7 @@ from fractalnb.specialize import values
 from fractalnb.specialize.builder import Builder
 from fractalnb.specialize.lower_tensors import Rule, reduction
 from fractalnb.specialize.segments import segments
+from fractalnb.specialize.ties import axes_of
 from fractalnb.specialize.values import Value
 
 
@@ -33,11 +34,23 @@ def _from_the_end(index: Expression, length: Expression) -> Expression:
     return algebra.pointwise("where", algebra.less(index, 0), algebra.add(index, length), index)
 
 
+def _guarded(items: Value, length: Expression, index: Expression, exists: Expression, otherwise: Value) -> Value:
+    return values.either(exists, items[index].tied(axes_of(length) - axes_of(index, exists)), otherwise)
+
+
+def _moved(
+    items: Value, place: Expression, indices: values.Indices, lengths: values.Indices, *numbers: Expression
+) -> Value:
+    """`items[place]`, as the element at `indices` of a pattern's result, whose `lengths` follow from `numbers`."""
+    unmeasured = axes_of(items.length, *numbers) - axes_of(*lengths)
+    return items[place].tied((unmeasured | axes_of(*indices)) - axes_of(place))
+
+
 def _checked_element(builder: Builder, items: Value, length: Expression, number: Expression) -> Value:
     index = _from_the_end(_as_index(number), length)
     valid = _within(index, length)
     builder.check("index", algebra.negate(valid), (number, length))
-    return values.either(valid, items[index], values.blank(builder.statement.results[0].type))
+    return _guarded(items, length, index, valid, values.blank(builder.statement.results[0].type))
 
 
 def _index(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
@@ -52,14 +65,18 @@ def _take(builder: Builder, statement: Statement[Type], operands: Sequence[Value
 def _get(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
     items, number, default = operands
     index = _as_index(number.number)
-    return values.either(_within(index, items.length), items[index], default)
+    return _guarded(items, items.length, index, _within(index, items.length), default)
+
+
+def _first_or_blank(items: Value, type: Type) -> Value:
+    empty = algebra.equal(items.length, 0)
+    return values.either(empty, values.blank(type), items[algebra.ZERO].tied(axes_of(items.length) - axes_of(empty)))
 
 
 def _first(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
-    empty = algebra.equal(operands[0].length, 0)
     if statement.attributes.get("required"):
-        builder.check("empty", empty)
-    return values.either(empty, values.blank(statement.results[0].type), operands[0][algebra.ZERO])
+        builder.check("empty", algebra.equal(operands[0].length, 0))
+    return _first_or_blank(operands[0], statement.results[0].type)
 
 
 def _length(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
@@ -84,10 +101,13 @@ def _pack(builder: Builder, statement: Statement[Type], operands: Sequence[Value
 
 def _join(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
     counts = [items.length for items in operands]
-    return values.listed(
-        algebra.add(*counts),
-        lambda index: values.one_after_another(counts, index, lambda part, local: operands[part][local]),
-    )
+    total = algebra.add(*counts)
+
+    def item(index: Expression) -> Value:
+        found = values.one_after_another(counts, index, lambda part, local: operands[part][local])
+        return found.tied((axes_of(*counts) - axes_of(total)) | axes_of(index))
+
+    return values.listed(total, item)
 
 
 def _groups(count: Expression, size: algebra.Index) -> Expression:
@@ -109,7 +129,10 @@ def _sublist(builder: Builder, statement: Statement[Type], operands: Sequence[Va
 
     start, stop = clamp(operands[1].number), clamp(operands[2].number)
     span = algebra.subtract(stop, start) if step > 0 else algebra.subtract(start, stop)
-    return values.listed(_groups(span, abs(step)), lambda index: items[algebra.affine([(start, 1), (index, step)])])
+    length, ends = _groups(span, abs(step)), (operands[1].number, operands[2].number)
+    return values.listed(
+        length, lambda index: _moved(items, algebra.affine([(start, 1), (index, step)]), [index], [length], *ends)
+    )
 
 
 def common_length(builder: Builder, lists: Sequence[Value], first_operand: int = 0) -> Expression:
@@ -120,6 +143,11 @@ def common_length(builder: Builder, lists: Sequence[Value], first_operand: int =
     return functools.reduce(algebra.minimum, dict.fromkeys(items.length for items in lists))
 
 
+def elements_at(lists: Sequence[Value], index: Expression, length: Expression) -> list[Value]:
+    """The element of each list, where `length` is their common one."""
+    return [_moved(items, index, [index], [length]) for items in lists]
+
+
 def _positive(builder: Builder, number: Expression) -> Expression:
     builder.check("size", algebra.less(number, 1), (number, algebra.ZERO))
     return algebra.maximum(number, 1)
@@ -127,25 +155,28 @@ def _positive(builder: Builder, number: Expression) -> Expression:
 
 def _chunk(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
     items, size = operands[0], _positive(builder, operands[1].number)
+    groups = _groups(items.length, size)
 
     def group(index: Expression) -> Value:
         start = algebra.multiply(index, size)
         count = algebra.maximum(algebra.minimum(size, algebra.subtract(items.length, start)), 0)
-        return values.listed(algebra.minimum(count, items.length), lambda inner: items[algebra.add(start, inner)])
+        length = algebra.minimum(count, items.length)
+        return values.listed(
+            length, lambda inner: _moved(items, algebra.add(start, inner), [index, inner], [groups, length], size)
+        )
 
-    return values.listed(_groups(items.length, size), group)
+    return values.listed(groups, group)
 
 
 def _window(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
     items = operands[0]
     size, stride, dilation = (statement.attributes[name] for name in ("size", "stride", "dilation"))
+    count = _groups(algebra.subtract(items.length, dilation * (size - 1)), stride)
 
-    def window(index: Expression) -> Value:
-        return values.listed(
-            algebra.constant(size), lambda inner: items[algebra.affine([(index, stride), (inner, dilation)])]
-        )
+    def item(index: Expression, inner: Expression) -> Value:
+        return _moved(items, algebra.affine([(index, stride), (inner, dilation)]), [index, inner], [count])
 
-    return values.listed(_groups(algebra.subtract(items.length, dilation * (size - 1)), stride), window)
+    return values.listed(count, lambda index: values.listed(algebra.constant(size), functools.partial(item, index)))
 
 
 def _shift(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
@@ -155,7 +186,7 @@ def _shift(builder: Builder, statement: Statement[Type], operands: Sequence[Valu
 
     def item(index: Expression) -> Value:
         source = algebra.subtract(index, by)
-        return values.either(_within(source, items.length), items[source], fill)
+        return _guarded(items, items.length, source, _within(source, items.length), fill)
 
     return values.listed(items.length, item)
 
@@ -165,7 +196,12 @@ def _deinterleave(builder: Builder, statement: Statement[Type], operands: Sequen
 
     def phase(index: Expression) -> Value:
         length = _groups(algebra.subtract(items.length, index), algebra.maximum(count, 1))
-        return values.listed(length, lambda inner: items[algebra.add(algebra.multiply(inner, count), index)])
+
+        def item(inner: Expression) -> Value:
+            place = algebra.add(algebra.multiply(inner, count), index)
+            return _moved(items, place, [index, inner], [count, length])
+
+        return values.listed(length, item)
 
     return values.listed(count, phase)
 
@@ -180,24 +216,26 @@ def _interleave(builder: Builder, statement: Statement[Type], operands: Sequence
         builder.check("interleave", algebra.not_equal(*numbers), numbers)
 
     def item(index: Expression) -> Value:
-        items, inner = lists[algebra.remainder(index, count)], algebra.quotient(index, count)
-        blank = values.blank(statement.results[0].type.element)
-        return values.either(algebra.less(inner, items.length), items[inner], blank)
+        items = _moved(lists, algebra.remainder(index, count), [index], [total])
+        inner, blank = algebra.quotient(index, count), values.blank(statement.results[0].type.element)
+        return _guarded(items, items.length, inner, algebra.less(inner, items.length), blank)
 
     return values.listed(total, item)
 
 
 def _transpose(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
     lists, type = operands[0], statement.operands[0].type
-    width = values.either(algebra.equal(lists.length, 0), values.blank(type.element), lists[algebra.ZERO]).length
+    width = _first_or_blank(lists, type.element).length
     lines = builder.axis("line", "parallel", lists.length)
     with builder.inside(lines, algebra.at(lines)) as line:
         numbers = lists[algebra.ZERO].length, lists[line].length
-        builder.check("transpose", algebra.not_equal(*numbers), numbers)
+        if numbers[0] is not numbers[1]:
+            builder.check("transpose", algebra.not_equal(width, numbers[1]), (width, numbers[1]))
 
     def item(inner: Expression, outer: Expression) -> Value:
         exists = algebra.TRUE if numbers[0] is numbers[1] else algebra.less(inner, lists[outer].length)
-        return values.either(exists, lists[outer][inner], values.blank(type.element.element))
+        blank = values.blank(type.element.element)
+        return values.either(exists, _moved(lists[outer], inner, [inner], [width, exists]), blank)
 
     return values.listed(width, lambda inner: values.listed(lists.length, lambda outer: item(inner, outer)))
 
@@ -208,7 +246,8 @@ def _flatten(builder: Builder, statement: Statement[Type], operands: Sequence[Va
 
     def item(place: Expression) -> Value:
         owner = found.owner(place)
-        return lists[owner][algebra.subtract(place, found.start(owner))]
+        items = _moved(lists, owner, [place], [found.total])
+        return _moved(items, algebra.subtract(place, found.start(owner)), [], [found.total, owner])
 
     return values.listed(found.total, item)
 
@@ -217,7 +256,7 @@ def _filter(builder: Builder, statement: Statement[Type], operands: Sequence[Val
     items, keep = operands
     count = algebra.minimum(items.length, keep.length)
     found = segments(builder, count, lambda index: algebra.cast(keep[index].number, INDEX))
-    return values.listed(found.total, lambda place: items[found.owner(place)])
+    return values.listed(found.total, lambda place: _moved(items, found.owner(place), [place], [found.total]))
 
 
 def _unstack(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression
 from fractalnb.ir.program import Type
+from fractalnb.specialize import ties
 
 Indices = Sequence[Expression]
 
@@ -37,7 +38,11 @@ class Value:
         return Value(lambda indices: change(self.element(indices)), lambda indices: change(self.length_at(indices)))
 
     def substituted(self, values: Mapping[Axis, Expression]) -> Value:
-        return self.transformed(lambda expression: algebra.substitute(expression, values))
+        return self.transformed(lambda expression: ties.instantiate(expression, values))
+
+    def tied(self, axes: ties.Axes) -> Value:
+        """For an element that was found by way of `axes`, which its indices may not mention."""
+        return self.transformed(lambda expression: ties.tied(expression, axes)) if axes else self
 
 
 def _no_length(indices: Indices) -> Expression:
