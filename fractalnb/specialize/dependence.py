@@ -43,10 +43,20 @@ def distances(read: Expression) -> dict[Axis, int | None]:
     return {axis: distance(axis, index) for axis, index in indices_of(read).items() if axis.kind == "sequential"}
 
 
+def carrier(read: Expression) -> Axis | None:
+    """The loop, among those that the reader is in, of which it reads an earlier step."""
+    axis, steps = next(((axis, steps) for axis, steps in distances(read).items() if steps != 0), (None, None))
+    return axis if steps is not None and steps > 0 else None
+
+
 def is_carried(read: Expression) -> bool:
-    """Whether it reads an earlier step of a loop that the reader is in."""
-    first = next((steps for steps in distances(read).values() if steps != 0), None)
-    return first is not None and first > 0
+    return carrier(read) is not None
+
+
+def leaves_the_step(read: Expression, members: Iterable[Definition], cycles: Mapping[Definition, int]) -> bool:
+    """Whether it goes back to an earlier step of all of `members`. One of an inner loop is still within theirs."""
+    axis, cycle = carrier(read), cycles.get(read.detail)
+    return cycle is not None and all(axis in each.axes and cycles.get(each) == cycle for each in members)
 
 
 def is_in_place(read: Expression, ignoring: Callable[[Axis], bool] = lambda _: False) -> bool:

@@ -13,7 +13,7 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group, Stage
 from fractalnb.ir.tile import TileStage, Tiling
 from fractalnb.isa.targets import Target
-from fractalnb.specialize.dependence import awaits_later_steps, is_carried, reachable, reads, recurrences
+from fractalnb.specialize.dependence import awaits_later_steps, leaves_the_step, reachable, reads, recurrences
 from fractalnb.specialize.evaluation import Task
 
 
@@ -66,12 +66,10 @@ class Forming:
 
     def passes_through_others(self, members: Collection[Definition]) -> bool:
         """Whether `members` need an equation outside them that needs one of them, in the same step or a later one."""
-        cycles = {self.cycles.get(member) for member in members}
-        cycle = cycles.pop() if len(cycles) == 1 else None
 
         def needs(definition: Definition) -> Iterator[Definition]:
             for read in self._stage_reads(definition):
-                if cycle is None or not (is_carried(read) and self.cycles.get(read.detail) == cycle):
+                if not leaves_the_step(read, members, self.cycles):
                     yield read.detail
 
         others = (source for member in members for source in needs(member) if source not in members)

@@ -12,11 +12,12 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group, Stage, Wait
 from fractalnb.specialize.dependence import (
     awaits_later_steps,
+    carrier,
     components,
-    distances,
     indices_of,
     is_carried,
     is_in_place,
+    leaves_the_step,
     reachable,
     reads,
     recurrences,
@@ -107,13 +108,12 @@ class _Cutter:
 
     def _passes_through_others(self, reader: Stage, producer: Stage) -> bool:
         """Whether, within one step, `reader` needs a third stage that needs `producer`."""
-        cycle = self._cycles.get(reader.definitions[0])
 
         def needs(stage: Stage) -> list[Stage]:
             return [
                 self.stage_of[read.detail]
                 for read in self._stage_reads(stage)
-                if cycle is None or not (is_carried(read) and self._cycles.get(read.detail) == cycle)
+                if not leaves_the_step(read, reader.definitions, self._cycles)
             ]
 
         return producer in reachable((other for other in needs(reader) if other not in (reader, producer)), needs)
@@ -162,9 +162,8 @@ def _wait(stage: Stage, producer: Stage, read: Expression, schedule: Schedule) -
         for axis in producer.points
         if indices[axis].planned and indices[axis].axes <= set(stage.points)
     ]
-    if not schedule.wavefront and is_carried(read):
+    if not schedule.wavefront and (loop := carrier(read)) is not None:
         # Wait for the whole of the earlier step, as a loop in the program's own order would.
-        carrier = next(axis for axis, steps in distances(read).items() if steps != 0)
-        known = [(axis, index) for axis, index in known if axis.number <= carrier.number]
+        known = [(axis, index) for axis, index in known if axis.number <= loop.number]
     same_rows = stage.rows == producer.rows and all(indices[axis] is algebra.at(axis) for axis in stage.rows)
     return Wait(producer, tuple(known), same_rows, is_carried(read))
