@@ -28,6 +28,7 @@ _TRIAL_SECONDS = 1.0
 _FEWEST_ROUNDINGS, _ROUNDINGS = 6, 32
 _STEPS = {"floor", "sign", "floor_divide", "remainder"}
 _SINGLE, _DOUBLE, _PROBE = 2.0**-23, 2.0**-52, 2.0**-45
+_LUCK = 4  # how many times too small the largest of a few samples may be
 _JUMP = 2.0**20  # a result that moves this many times more than the input has met a step in the function
 
 
@@ -53,7 +54,8 @@ class Rounding:
         few = nests.numbers(expected).size < _FEW
         pairs = [(self.declared, self._expected), *(self._neighbours if few else ())]
         noises = [_difference(narrow[number], wide[number], expected) for narrow, wide in pairs]
-        if few or precision.tolerance <= PRECISIONS["float32"].tolerance:
+        # Beside the rounding of half types, that of their accumulators shows only where next to nothing is left.
+        if few or precision.tolerance <= PRECISIONS["float32"].tolerance or _largest(expected) < precision.tolerance:
             noises += self._sensitivities(number, precision.tolerance <= PRECISIONS["float64"].tolerance)
         if few and precision.tolerance == PRECISIONS["float32"].tolerance:
             noises += [_difference(results[number], expected, expected) for results in self._dithered]
@@ -110,20 +112,32 @@ class Rounding:
         return _repeated(trial)
 
     def _sensitivities(self, number: int, double: bool) -> list[np.ndarray]:
-        """How far the result moves when the input does by the last place of an accumulator.
+        """How far the result moves when inputs and computed values do by the last place of an accumulator.
 
-        This stands for the error of sums, which the reference takes exactly. A far smaller change is made and its
-        effect scaled up, so that a step in the function stands out, and is not taken for rounding.
+        This stands for the error of sums, which the reference takes exactly, and for terms that cancel there whatever
+        the input. A far smaller change is made and its effect scaled up, so that a step in the function stands out, and
+        is not taken for rounding.
         """
         unit, step = (_DOUBLE, _DOUBLE) if double else (_SINGLE, _PROBE)
+        ceiling = _JUMP * step * max(map(_largest, [*self._values, self._expected[number]]))
+        # Scaling overrates a move that is not in proportion, as at the root of zero. A full-sized change bounds it.
+        most = _LUCK * max(np.max(move, where=np.isfinite(move), initial=0) for move in self._moves(number, unit))
+        scaled = (np.where(move <= ceiling, move, 0) * (unit / step) for move in self._moves(number, step))
+        return [np.minimum(move, most) for move in scaled]
+
+    def _moves(self, number: int, step: float) -> list[np.ndarray]:
         if step not in self._moved:
+            shake = functools.partial(self._shake, step)
             self._moved[step] = _repeated(
-                lambda: self._evaluate([self._nudged(value, step) for value in self._values], wide=True)
+                lambda: self._evaluate([self._nudged(value, step) for value in self._values], True, shake)
             )
         expected = self._expected[number]
-        ceiling = _JUMP * step * max(map(_largest, [*self._values, expected]))
-        moves = (_difference(results[number], expected, expected) for results in self._moved[step])
-        return [np.where(np.abs(move) <= ceiling, move, 0) * (unit / step) for move in moves]
+        return [np.abs(_difference(results[number], expected, expected)) for results in self._moved[step]]
+
+    def _shake(self, step: float, exact: np.ndarray, _: np.dtype) -> np.ndarray:
+        """Each number moved up or down by the fraction `step`, or not. One that float32 holds was never rounded."""
+        signs = self._rng.integers(-1, 2, exact.shape, np.int8)
+        return np.where(exact.astype(FLOAT32) == exact, exact, exact + exact * signs * step)
 
     @np.errstate(all="ignore")
     def _nudged(self, value: Any, step: float | None = None) -> Any:

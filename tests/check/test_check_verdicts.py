@@ -138,6 +138,23 @@ def test_copies_of_a_constant_may_leave_their_rounding_where_they_cancel(judge, 
     assert judge(program, [ft.from_dense(np.zeros((0, 3), "float32"), 1)], np.array(result, "float32")).ok == ok
 
 
+@pytest.mark.parametrize("size", [3, 1000])
+@pytest.mark.parametrize(("dtype", "unit"), [("float16", 2.0**-24), ("float32", 2.0**-24), ("float64", 2.0**-53)])
+def test_terms_that_cancel_for_every_input_may_leave_their_last_place(judge, dtype, unit, size):
+    """A fused multiply-add rounds only one of the two products."""
+    program = ft.program(lambda x: ft.where(x > 0, x * ft.exp(x) - x * ft.exp(x), 0))
+    x = np.random.default_rng(0).uniform(1, 2, size).astype(dtype)
+    assert judge(program, [x], np.full(size, 8 * unit, dtype)).ok
+    assert not judge(program, [x], np.full(size, 4096 * unit, dtype)).ok
+
+
+def test_the_root_of_what_cancels_is_given_only_the_root_of_its_rounding(judge):
+    program = ft.program(lambda x: x + ft.sqrt(ft.abs(ft.tanh(x / 50) - ft.tanh(x / 50))))
+    x = np.linspace(10, 50, 300, dtype="float32")
+    assert judge(program, [x], x + np.float32(3e-4)).ok
+    assert not judge(program, [x], x + np.float32(0.5)).ok
+
+
 def test_rounding_may_decide_an_integer_or_a_length():
     program = ft.program(lambda xs: (ft.filter(lambda x: x + 2048 > 2048, xs), ft.map(lambda x: x + 2048 > 2048, xs)))
     assert ft.check(program, ft.from_dense(np.float16([0.25, 8]), 1), backend="interp").ok
