@@ -24,6 +24,10 @@ _ADVICE = {
     "NOT_INITIALIZED": "CUDA does not survive a fork. Start worker processes with the 'spawn' method.",
     "DEVICE_UNAVAILABLE": "Another process holds the GPU exclusively. Wait for it, or set CUDA_VISIBLE_DEVICES.",
     "SYSTEM_DRIVER_MISMATCH": "The driver's library and kernel module differ. Reboot, or reinstall the driver.",
+    "STREAM_CAPTURE_INVALIDATED": (
+        "Something has spoiled the CUDA graph that is being captured, perhaps from another thread, as JAX does. "
+        "Capture it again, in PyTorch with capture_error_mode='thread_local'."
+    ),
     "LAUNCH_OUT_OF_RESOURCES": "The kernel needs more registers than a block has. Choose a smaller schedule.",
     "COOPERATIVE_LAUNCH_TOO_LARGE": "Its blocks do not all fit the GPU at once. Choose another launch mode.",
     **dict.fromkeys(

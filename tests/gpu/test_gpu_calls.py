@@ -43,9 +43,9 @@ def keep_busy():
 
 
 def capturing(graph):
-    """An earlier graph, if it were collected during the capture, would spoil it. PyTorch does not see to that."""
+    """An earlier graph that is collected during the capture would spoil it, and so would one of JAX's threads."""
     gc.collect()
-    return torch.cuda.graph(graph)
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
 
 
 def lstm_arguments(seed=0, batch=256, hidden=512, depth=3):

@@ -127,7 +127,8 @@ class GpuMachine(Machine):
         cuda = self._torch.cuda
         call()
         graph = cuda.CUDAGraph()
-        with cuda.graph(graph):
+        # Once JAX is on the GPU, a thread of its own spoils any capture in the default mode every few seconds.
+        with cuda.graph(graph, capture_error_mode="thread_local"):
             for _ in range(repeats - 1):
                 call()
             result = call()
