@@ -25,7 +25,7 @@ def layer(xs, weights):
         h, c = state
         keep, new, show = ft.split(x @ w + h @ u + b, 3)
         c = ft.tanh(new) + ft.sigmoid(keep) * (c - ft.tanh(new))
-        return ft.silu(show) * c, c
+        return ft.sigmoid(show) * c, c  # a gate with no bound would let `h` grow at every byte
 
     zero = ft.zeros(u.shape[0])
     return ft.scan(cell, xs, init=(zero, zero))[0]

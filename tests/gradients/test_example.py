@@ -26,21 +26,20 @@ class Plain(torch.nn.Module):
             for x in below:
                 keep, new, show = (x @ w + h @ u + b).chunk(3, dim=1)
                 c = keep.sigmoid() * c + (1 - keep.sigmoid()) * new.tanh()
-                states.append(h := show * show.sigmoid() * c)
+                states.append(h := show.sigmoid() * c)
             below = torch.stack(states)
         return self.predict(torch.cat([below[:length, row] for row, length in enumerate(lengths)]))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("dtype", "steps", "share_left"), [("float32", 8, 1), ("float64", 30, 0.75)])
-def test_the_loss_follows_plain_pytorch(dtype, steps, share_left, device):
-    """Training magnifies rounding, PyTorch's as much as ours, so only float64 can be followed for long."""
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_loss_follows_plain_pytorch(dtype, device):
     torch.manual_seed(0)
     model = EXAMPLE["LanguageModel"](2, 64, device).to(device, getattr(torch, dtype))
     lines = EXAMPLE["read_lines"](ROOT / "README.md")
-    expected, found = (list(EXAMPLE["train"](each, lines, steps, 8, mixed=False)) for each in (Plain(model), model))
+    expected, found = (list(EXAMPLE["train"](each, lines, 30, 8, mixed=False)) for each in (Plain(model), model))
     np.testing.assert_allclose(found, expected, rtol=1e-4)
-    assert found[-1] < share_left * found[0]
+    assert found[-1] < 0.75 * found[0]
 
 
 def test_the_command_shows_its_progress(capsys):
