@@ -321,8 +321,12 @@ def rewrite(root: Expression, rule: Callable[[Expression], Expression], labels: 
     return visit(root)
 
 
-def substitute(root: Expression, values: Mapping[Axis, Expression]) -> Expression:
-    """Replace free axes, all at once."""
+def substitute(
+    root: Expression,
+    values: Mapping[Axis, Expression],
+    remake: Callable[[Expression, list[Expression]], Expression] = rebuild,
+) -> Expression:
+    """Replace free axes, all at once. `remake` is given each part that mentions one, and its new operands."""
 
     @functools.cache
     def visit(expression: Expression) -> Expression:
@@ -330,7 +334,7 @@ def substitute(root: Expression, values: Mapping[Axis, Expression]) -> Expressio
             return expression
         if expression.operation == "axis":
             return values[expression.detail]
-        return rebuild(expression, [visit(operand) for operand in expression.operands])
+        return remake(expression, [visit(operand) for operand in expression.operands])
 
     return visit(root)
 

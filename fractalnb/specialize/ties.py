@@ -76,18 +76,13 @@ def instantiate(root: Expression, values: Mapping[Axis, Expression], counts: Map
         replaced = axes_of(*(values[axis] for axis in axes_of(part) if axis in values))
         return replaced | (part.axes - values.keys())
 
-    @functools.cache
-    def visit(part: Expression) -> Expression:
-        if part.axes.isdisjoint(values):
-            return part
-        if part.operation == "axis":
-            return values[part.detail]
-        result = algebra.rebuild(part, [visit(operand) for operand in part.operands])
+    def remake(part: Expression, operands: list[Expression]) -> Expression:
+        result = algebra.rebuild(part, operands)
         before = part if _reads_list(part) else _control(part)
         if before is None:
             return result
-        after = result if before is part else visit(before)
+        after = result if before is part else operands[part.operands.index(before)]
         kept = axes_of(after).union(*(counts.get(axis, ()) for axis in after.axes))
         return tied(result, relied_on(before) - kept)
 
-    return visit(root)
+    return algebra.substitute(root, values, remake)
