@@ -61,6 +61,12 @@ def apply(statement: Statement[Type], operands: list[Any], held: np.dtype) -> An
             return _reduce(attributes["kind"], np.array(xs, None if xs else held).reshape(len(xs), *type.shape), (0,))
         case "filter", xs, keep:
             return [x for x, kept in zip(xs, keep, strict=True) if kept]
+        case "group", keys, places:
+            groups: list[list[Any]] = [[] for _ in places]
+            for position, key in enumerate(keys):
+                if 0 <= key < len(places):
+                    groups[key].append(np.int32(position))
+            return groups
         case "length", xs:
             return len(xs)
         case "range", count:

@@ -40,6 +40,7 @@ Access patterns (lengths, indices and counts are int32 numbers, but `index`, `ge
 
 For gradients
     after(x, other)                 `x`, which a back end should not use before `other` has been computed
+    group(keys, places)             for each index of `places`, the rising positions at which `keys` holds it
 
 Three attributes change no result. No gradient flows through a statement that is `frozen`, one that is `recomputed` is
 not kept for the backward pass, and a `strict` maximum gives nothing to an operand that ties.

@@ -175,6 +175,8 @@ def _list(name: str, operands: list[Type], result: Type, attributes: dict[str, A
     match _spelled(name, operands):
         case "filter", xs, keep:
             return _agree(keep, Type(BOOL).listed()) and result == xs.element.listed()
+        case "group", keys, places:
+            return _agree(keys, _COUNT.listed()) and result == _COUNT.listed().listed(places.lengths[0])
         case "reduce_list", xs:
             return xs.depth == 1 and _reduced(attributes["kind"], xs.dtype, xs.shape, result)
         case "length", _:

@@ -11,6 +11,7 @@ from fractalnb.ir.program import Type
 from fractalnb.ir.skeleton import Statement
 from fractalnb.specialize import values
 from fractalnb.specialize.builder import Builder
+from fractalnb.specialize.grouping import group
 from fractalnb.specialize.lower_tensors import Rule, reduction
 from fractalnb.specialize.segments import segments
 from fractalnb.specialize.ties import axes_of
@@ -313,6 +314,7 @@ RULES: dict[str, Rule] = {
     "transpose": _transpose,
     "flatten": _flatten,
     "filter": _filter,
+    "group": group,
     "unstack": _unstack,
     "stack": _stack,
     "reduce_list": _reduce_list,

@@ -33,7 +33,8 @@ def _functions() -> dict[str, str]:
 
 
 def language() -> set[str]:
-    primitives = {*POINTWISE, *lower_lists.RULES, *lower_tensors.RULES, "map", "scan", "same_length"} - {"after"}
+    primitives = {*POINTWISE, *lower_lists.RULES, *lower_tensors.RULES, "map", "scan", "same_length"}
+    primitives -= {"after", "group"}  # only gradients have these
     return {*_functions().values(), *(f"IR operations: {name}" for name in primitives)}
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from fractalnb.data.dtypes import INT32
 from fractalnb.ir.program import Type
 from fractalnb.lang import access, parallel
 from fractalnb.lang.elementwise import where
 from fractalnb.lang.gradients import nests
 from fractalnb.lang.shapes import concat, zeros
-
-# With leaves of this many elements, it pays to find those that go to a place before adding them.
-_WIDE_LEAF = 16
+from fractalnb.lang.values import apply
 
 
 @dataclass(frozen=True)
@@ -77,24 +75,22 @@ class Cotangent:
         return concat(parts + gap(shape[axis]), axis)
 
     def _gather(self, part: Scattered, primal: Callable[[], Any]) -> Any:
-        """Each element looks for what goes to it, so no two threads add to one place and the order is fixed."""
+        """Each element fetches what goes to it, so no two threads add to one place and the order is fixed."""
         levels, is_list = part.indices.type.depth, bool(self.type.depth)
         indices, values = nests.flattened(part.indices, levels), nests.flattened(part.values, levels)
-        wide = math.prod(self.type.shape[not is_list :]) >= _WIDE_LEAF
 
-        def element(place: Any, like: Any) -> Any:
-            if not levels:
-                return nests.tabulate(like, lambda inner: where(indices == place, nests.element_at(values, inner), 0))
-            if wide:
-                terms = parallel.filter(lambda pair: pair[0] == place, (indices, values))[1]
-            else:
-                terms = parallel.map(
-                    lambda number, index: nests.element_at(values, [where(index == place, number, -1)]),
-                    nests.places(indices),
-                    indices,
-                )
+        def if_chosen(place: Any, like: Any) -> Any:
+            return nests.tabulate(like, lambda inner: where(indices == place, nests.element_at(values, inner), 0))
+
+        def added(positions: Any, like: Any) -> Any:
+            terms = parallel.map(lambda position: nests.element_at(values, [position]), positions)
             return nests.sum_of(terms, lambda: like)
 
         elements = primal() if is_list else access.unstack(zeros(self.type.shape, self.type.dtype))
-        total = parallel.map(element, nests.places(elements), elements)
+        places = nests.places(elements)
+        if levels:
+            groups = apply("group", [indices, places], Type(INT32).listed().listed(places.type.lengths[0]))
+            total = parallel.map(added, groups, elements)
+        else:
+            total = parallel.map(if_chosen, places, elements)
         return total if is_list else access.stack(total)
