@@ -17,7 +17,9 @@ def align_axes(nest: Nest) -> None:
         if definition not in cycles or definition.role != "plain":
             continue
         for read in reads(definition):
-            if cycles.get(read.detail) == cycles[definition] and _try(nest, definition, _matching(definition, read)):
+            if cycles.get(read.detail) == cycles[definition] and _try(
+                nest, definition, _matching(definition, read), cycles
+            ):
                 break
 
 
@@ -48,7 +50,9 @@ def _length(axis: Axis, matching: dict[Axis, tuple[Axis, bool]]) -> Expression:
     return algebra.substitute(axis.length, _values(matching))
 
 
-def _try(nest: Nest, definition: Definition, matching: dict[Axis, tuple[Axis, bool]]) -> bool:
+def _try(
+    nest: Nest, definition: Definition, matching: dict[Axis, tuple[Axis, bool]], cycles: dict[Definition, int]
+) -> bool:
     kept = [axis for axis in definition.axes if axis not in matching]
     moved = [axis for axis, _ in matching.values()]
     axes = closure([*kept, *moved])
@@ -59,6 +63,9 @@ def _try(nest: Nest, definition: Definition, matching: dict[Axis, tuple[Axis, bo
         # A read of a later step would turn the loop's order against itself.
         first = next(((axis, steps) for axis, steps in distances(read).items() if steps != 0), None)
         if first and first[0] in moved and read.detail is not definition and (first[1] or -1) < 0:
+            return False
+        # One that needs the whole of another loop starts late, and is better off with all its steps as rows.
+        if first and first[0] not in axes and cycles.get(read.detail) == cycles[definition]:
             return False
     old_axes, definition.axes, definition.body = definition.axes, axes, body
     rule = functools.partial(_reindexed, definition, old_axes, matching)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from fractalnb.specialize.dependence import distance
 from fractalnb.specialize.products import owners
 
 _TYPICAL_ROWS = (16, 64, 128, 256)  # of each class of row count
+_TYPICAL_MATRICES = 32  # in a list that has a right operand for each element
 _NARROWEST = 16  # columns in a row of the smallest swizzle
 _TEAM_TILE = 128 * 128  # the accumulators that one warp group's registers hold
 _LARGEST_DEEP_SLOT = 40 << 10
@@ -41,7 +43,7 @@ def wgmma_tiling(group: Group, stage: Stage, rows_class: int, schedule: Schedule
         _TYPICAL_ROWS[rows_class],
         64 if group.has_waits and rows_class < 2 else 128,
     )
-    if rows_class == len(_TYPICAL_ROWS) - 1 and not group.has_waits:
+    if rows_class == len(_TYPICAL_ROWS) - 1 and _runs_all_at_once(group, stage):
         rows *= 16  # there is no most, and nothing waits
     for tile_rows, columns in _tiles(group, stage, rows_class + bundles):
         tiling = _fitted(stage, schedule.rows or tile_rows, schedule.columns or columns, widest)
@@ -49,6 +51,11 @@ def wgmma_tiling(group: Group, stage: Stage, rows_class: int, schedule: Schedule
         if tasks * _cells_at_once(group, stage, rows_class) >= wanted:
             break
     return replace(tiling, bundle=max(tiling.rows // (16 << rows_class), 1)) if bundles else tiling
+
+
+def _runs_all_at_once(group: Group, stage: Stage) -> bool:
+    """Whether it is outside any recurrence, or takes as its rows what other stages of one go through step by step."""
+    return not group.has_waits or any(len(each.points) > len(stage.points) for each in group.stages if each.products)
 
 
 def _tiles(group: Group, stage: Stage, rows_class: int) -> Iterator[tuple[int, int]]:
@@ -117,6 +124,8 @@ def keeps_weights(group: Group, stage: Stage) -> bool:
 
 
 def _cells_at_once(group: Group, stage: Stage, rows_class: int) -> int:
+    if not group.has_waits:
+        return math.prod(axis.size or _TYPICAL_MATRICES for axis in stage.points)
     waits = stage.waits.values()
     if sum(axis.kind == "sequential" for axis in stage.points) > 1 and all(
         len(wait.points) == len(wait.producer.points) for wait in waits

@@ -76,12 +76,19 @@ def _filter(f: Forward, flow: Any, number: int) -> Any:
 
 def _window(f: Forward, flow: Any, number: int) -> Any:
     size, stride, dilation = map(f.attribute, ("size", "stride", "dilation"))
+    reach = (size - 1) * dilation // stride + 1  # how many windows can span one element
 
     def leaf(at: nests.Indices) -> Any:
-        def term(k: Any) -> Any:
-            return element_at(flow, (_multiple(at[0] - k * dilation, stride), k, *at[1:]))
+        def by_slot(slot: Any) -> Any:
+            return element_at(flow, (_multiple(at[0] - slot * dilation, stride), slot, *at[1:]))
 
-        return reductions.sum(parallel.map(term, access.range(size)))
+        def by_window(back: Any) -> Any:
+            slot = _multiple(at[0] % stride + back * stride, dilation)
+            return element_at(flow, (at[0] // stride - back, slot, *at[1:]))
+
+        if reach == 1:
+            return by_window(0)
+        return reductions.sum(parallel.map(by_slot if size <= reach else by_window, access.range(min(size, reach))))
 
     return tabulate(f[0], leaf)
 

@@ -51,6 +51,10 @@ class Primals:
             self._known[value] = self._find(value)
         return self._known[value]
 
+    def producer(self, value: Value) -> Statement[Type] | None:
+        """The statement of this block that gives it, if one does."""
+        return self._producers.get(value)
+
     def _find(self, value: Value) -> Value:
         producer = self._producers.get(value)
         if producer is None and value not in self._body.parameters:

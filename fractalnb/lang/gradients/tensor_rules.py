@@ -141,8 +141,20 @@ def _dot(f: Forward, flow: Any, number: int) -> Any:
     if number and f.selects:
         # A row that `where` did not choose may hold anything.
         other = where(reductions.any(flow != 0, -1, True), other, 0)
-    other = permute(other, (*range(other.ndim - 2), other.ndim - 1, other.ndim - 2))
-    return apply("dot", [other, flow] if number else [flow, other], f.type(number))
+    left, right = (_transposed(other), flow) if number else (flow, _transposed(other))
+    producer = f.primals.producer(f.statement.operands[number])
+    if producer and producer.operation == "permute" and producer.attributes["axes"][-1] == flow.ndim - 2:
+        # The transposes cancel, so the product is stored as it will be read.
+        return _transposed(_product(_transposed(right), _transposed(left)))
+    return _product(left, right)
+
+
+def _transposed(x: Any) -> Any:
+    return permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def _product(left: Any, right: Any) -> Any:
+    return apply("dot", [left, right], replace(left.type, shape=(*left.shape[:-1], right.shape[-1])))
 
 
 def _reduce(f: Forward, flow: Any, number: int) -> Any:

@@ -1,0 +1,47 @@
+"""What a backward pass is made of, where its obvious form would waste work."""
+
+import pytest
+from specialize_helpers import checked, drawn, sample, work_on
+
+import fractalnb as ft
+from fractalnb.ir.expression import find
+from fractalnb.testing import Random, assert_gradients
+
+
+def pulled_back(function):
+    def program(*arguments):
+        value, pull_back = ft.vjp(function, *arguments)
+        return pull_back(value)
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation", "terms"),
+    [(4, 4, 1, 1), (2, 5, 1, 1), (5, 2, 1, 3), (4, 3, 2, 3), (3, 1, 1, 3), (3, 2, 4, 3), (6, 4, 2, 3)],
+)
+def test_an_element_asks_only_the_windows_that_can_hold_it(size, stride, dilation, terms):
+    def windows(xs):
+        return ft.window(xs, size, stride=stride, dilation=dilation)
+
+    program, arguments = drawn(windows, {"xs": Random("float64", (2,), 23)})
+    assert_gradients(program, backend="cpu", **arguments)
+    nest = work_on((ft.program(lambda xs: pulled_back(windows)(xs)), arguments)).nest
+    counts = [each.operands[1].high for each in find("reduce", *(each.body for each in nest.definitions))]
+    assert max(counts, default=1) == terms
+
+
+def test_the_gradient_of_a_transposed_operand_is_stored_as_it_is_read(device):
+    def scores(qs, ks):
+        return ft.map(lambda q, k: q @ k.T, qs, ks)
+
+    described = {"qs": Random("float16", (32, 16), 2), "ks": Random("float16", (24, 16), 2)}
+    nest = checked(drawn(lambda qs, ks: pulled_back(scores)(qs, ks), described), device).nest
+    assert all(result.values.body.operation == "dot" for result in nest.results)
+
+
+def test_what_needs_both_directions_takes_all_steps_as_rows(device):
+    program, arguments = sample("bidirectional_lstm", hidden=16, lengths=(3, 0, 2), dtype="float16")
+    work = checked((ft.vjp(program), arguments | {"cotangent": arguments["xss"]}), device)
+    _, backward = (group.kernel.group for group in work.plan.groups if group.kernel.group.has_waits)
+    assert sorted(len(stage.rows) for stage in backward.stages if stage.products) == [1, 1, 2]
