@@ -65,7 +65,7 @@ class Frame:
         return f"tile.load(cells, {cell} * {len(names)} + {names.index(name)}, {mask}, 1)"
 
     def read_cell(self, names: Iterable[str]) -> None:
-        line, indexed, grain = self.writer.line, self.kernel.group.has_waits, self.kernel.grain
+        line, indexed, grain = self.writer.line, self.kernel.lists_tasks, self.kernel.grain
         place = f"task // {grain}" if grain > 1 else "task"
         line(f"cell = tile.load(tasks, {place}, True, 1)" if indexed else "cell = int32(task // parts)")
         for name in names:

@@ -27,7 +27,7 @@ from typing import Literal
 
 import numpy as np
 
-from fractalnb.ir.expression import INDEX, Expression
+from fractalnb.ir.expression import INDEX, Axis, Expression
 from fractalnb.ir.nest import Buffer, Size, Table
 from fractalnb.ir.skeleton import Block, Variable
 from fractalnb.ir.stage import Group, Stage
@@ -176,10 +176,16 @@ class TileKernel:
     weight_fields: tuple[str, ...] = ()  # tasks that agree in these have the same right operands
     bundle: int = 1
     bundled_rows: int = 0  # of each cell in a bundle
+    uneven: Axis | None = None  # in a grid, the row axis along which each cell has a length of its own
     grain: int = 1  # divides the tasks of every cell
     blocks_per_processor: int = 1
     panel_bytes: int = 0  # of dynamic shared memory, for the operands of "mma"
     threads: int = COMPUTE_THREADS  # that compute
+
+    @property
+    def lists_tasks(self) -> bool:
+        """Whether a table names the cell of each task. Otherwise all the cells have equally many."""
+        return self.group.has_waits or self.uneven is not None
 
     def blocks_for(self, tasks: int, resident: int) -> int:
         """The grid of a launch whose blocks loop over its tasks, if that many blocks fit the GPU at once."""

@@ -64,7 +64,7 @@ class Cells:
         return len(self.tile)
 
 
-def list_cells(lengths: Lengths, stage: Stage, tiling: Tiling, rows: Rows) -> Cells:
+def list_cells(lengths: Lengths, stage: Stage, tiling: Tiling, rows: Rows, uneven: Axis | None) -> Cells:
     each = tiling.cell_rows
     empty = not stage.line_count or not stage.column_count
     found: dict[Axis | None, np.ndarray] = {None: np.arange(0 if empty else -(-rows.count // each))}
@@ -84,5 +84,8 @@ def list_cells(lengths: Lengths, stage: Stage, tiling: Tiling, rows: Rows) -> Ce
     tile = found.pop(None)
     points = {axis: found[axis] for axis in stage.points}
     live = rows.live_at(points[rows.sort_axis]) if rows.sort_axis in points else rows.count
+    if uneven is not None:
+        own = rows.points[uneven].searchsorted(lengths.counts(uneven.capacity, points, len(tile)))
+        live = np.maximum(own, tile * each)
     row_count = np.minimum(live - tile * each, each)
     return Cells(tile, points, row_count, -(-row_count * tiling.row_size // tiling.task_rows) * tiling.column_tiles)

@@ -17,6 +17,7 @@ from fractalnb.specialize.fma_stage import lower_fma
 from fractalnb.specialize.fma_tiling import shared_tiles
 from fractalnb.specialize.forming import FormedStage
 from fractalnb.specialize.mma_stage import lower_mma
+from fractalnb.specialize.placement import uneven_axis
 from fractalnb.specialize.products import owners
 from fractalnb.specialize.sites import PlannedSite
 from fractalnb.specialize.tiling import choose_tilings
@@ -70,7 +71,7 @@ def _empty_kernel(
     persistent = group.has_waits and schedule.launch != "stepped"
     kernel = TileKernel(name, group, target.name, persistent, fields, Variable(Tile(INDEX), "thread"))
     kernel.bundle, kernel.bundled_rows = first.bundle, first.cell_rows
-    kernel.cluster = first.blocks
+    kernel.cluster, kernel.uneven = first.blocks, uneven_axis(group)
     kernel.grain = math.gcd(*(tiling.column_tiles for tiling in tilings.values())) or 1
     deciding = {"stage", "part"} | {
         f"point_{place}"
@@ -100,7 +101,7 @@ def _settle_parameters(kernel: TileKernel) -> None:
     kernel.parameters = {source: variable for source, variable in kernel.parameters.items() if variable in used}
     pointers: list[Frame] = ["cells"]
     numbers: list[Frame] = []
-    if kernel.group.has_waits:
+    if kernel.lists_tasks:
         pointers.append("tasks")
     else:
         numbers.append("parts")

@@ -27,6 +27,18 @@ def row_extent(stage: Stage, axis: Axis) -> Expression:
     return axis.capacity if axis.capacity.axes <= set(stage.rows) else widest(axis)
 
 
+def uneven_axis(group: Group) -> Axis | None:
+    """The outermost row axis of a grid, if its length follows from the points, as where each list has its own matrix.
+
+    A cell then takes only the first of the listed rows, so nothing is padded to the longest list.
+    """
+    stage = group.stages[0]
+    if group.has_waits or not stage.rows or group.sort_axis(stage.rows) is not None:
+        return None
+    follows = stage.rows[0].capacity.axes
+    return stage.rows[0] if follows and follows <= set(stage.points) else None
+
+
 def has_row_table(group: Group, stage: Stage) -> bool:
     """Regular rows in their own order need none: a division finds them.
 

@@ -97,7 +97,7 @@ class _Verifier:
 
     def _task_problems(self) -> Iterator[str]:
         parts = [self._parts(cell) * (cell.get("members", 1) > 0) for cell in self.cells]
-        if self.kernel.group.has_waits and self.cells:
+        if self.kernel.lists_tasks and self.cells:
             tasks = np.repeat(np.arange(len(parts)), parts)
             if not np.array_equal(tasks, self.planned.tables["tasks"].repeat(self.kernel.grain)):
                 yield "the tasks are not those of the cells"
@@ -113,7 +113,7 @@ class _Verifier:
                 first += len(bundle)
             if self.kernel.pinned:
                 yield from self._list_problems(len(tasks))
-        count = sum(parts) if self.kernel.group.has_waits else max(parts, default=0) * len(parts)
+        count = sum(parts) if self.kernel.lists_tasks else max(parts, default=0) * len(parts)
         ends = [0, *(launch.stop_task for launch in self.planned.launches)]
         if ends[-1] != count or ends[:-1] != [launch.first_task for launch in self.planned.launches]:
             yield f"the launches do not run each of {count} tasks once"

@@ -16,7 +16,7 @@ from fractalnb.specialize.cells import Cells, Rows, list_cells
 from fractalnb.specialize.chains.planning import plan_chain
 from fractalnb.specialize.chains.stage import ChainStage
 from fractalnb.specialize.layout import element_count
-from fractalnb.specialize.lengths import Lengths, require_addressable
+from fractalnb.specialize.lengths import Lengths, require_addressable, starts_of
 from fractalnb.specialize.pairing import runs_in_pairs
 from fractalnb.specialize.pipeline import Specialization
 from fractalnb.specialize.tiling import row_class
@@ -69,11 +69,13 @@ class Planner:
             tilings = self.specialization.tilings(group, rows_class)
             paired = runs_in_pairs(group, tilings, rows, self.specialization.schedule)
         kernel = self.specialization.kernel(group, rows_class, paired)
-        cells = [list_cells(lengths, each.stage, each.tiling, rows[each.stage]) for each in kernel.stages]
+        cells = [
+            list_cells(lengths, each.stage, each.tiling, rows[each.stage], kernel.uneven) for each in kernel.stages
+        ]
         planned = GroupPlan(kernel, [])
         record = _record(kernel, cells)
         if not group.has_waits:
-            self._plan_grid(lengths, planned, cells[0])
+            self._plan_grid(lengths, planned, cells[0], record)
         elif len(record):
             if kernel not in self._wavefronts:
                 self._wavefronts[kernel] = Wavefront(kernel, self.specialization.schedule, self.processors)
@@ -88,11 +90,16 @@ class Planner:
                 planned.tables[source] = lengths.evaluate(source.value, rows[source.stage].points)
         return planned
 
-    def _plan_grid(self, lengths: Lengths, planned: GroupPlan, cells: Cells) -> None:
+    def _plan_grid(self, lengths: Lengths, planned: GroupPlan, cells: Cells, record: np.ndarray) -> None:
         kernel = planned.kernel
-        parts = planned.numbers["parts"] = int(cells.parts.max(initial=0))
-        if parts:
+        if kernel.lists_tasks:
+            starts = starts_of(cells.parts)
+            record[:, list(kernel.fields).index("part")], tasks = starts[:-1], int(starts[-1])
+            planned.tables["tasks"] = np.arange(len(cells), dtype=np.int32).repeat(cells.parts // kernel.grain)
+        else:
+            parts = planned.numbers["parts"] = int(cells.parts.max(initial=0))
             require_addressable(tasks := parts * len(cells))
+        if tasks:
             blocks = (
                 kernel.blocks_for(tasks, self.processors * kernel.blocks_per_processor) if kernel.pipeline else tasks
             )
