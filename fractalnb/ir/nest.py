@@ -24,10 +24,10 @@ class Size:
     count     the outer length of input `source`            value     input `source` itself, an int32 number
     total     the points of the nest of axes `source`       widest    the largest capacity of the axis `source`
     largest   the largest entry of the table `source`       room      the capacity being tried for alarm `source`
-    leaves    how many leaves input `source` has
+    leaves    how many leaves input `source` has            bits      how many any index of the axis `source` needs
     """
 
-    kind: Literal["count", "value", "total", "widest", "largest", "room", "leaves"]
+    kind: Literal["count", "value", "total", "widest", "largest", "room", "leaves", "bits"]
     source: Any
     name: str
 
@@ -36,6 +36,8 @@ class Size:
 
     @property
     def limits(self) -> tuple[int, int]:
+        if self.kind == "bits":
+            return 1, LARGEST_INDEX.bit_length()
         return -LARGEST_INDEX - 1 if self.kind == "value" else 0, LARGEST_INDEX
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, INDEX, LARGEST_INDEX, Axis, Expression, closure, dtype_range
-from fractalnb.ir.nest import Definition
+from fractalnb.ir.nest import Definition, Size
 from fractalnb.ir.program import Type
 from fractalnb.ir.skeleton import Statement
 from fractalnb.specialize import values
@@ -65,8 +65,7 @@ def _search(builder: Builder, count: Expression, holds: Entries) -> Expression:
 def _sorted(builder: Builder, item: Axis, entry: Expression) -> Entries:
     """`entry` along `item`, in rising order. Each round merges the sorted runs in pairs."""
     unsorted = algebra.read_in_place(builder.define(entry, pinned=True, name="entry"))
-    doublings = (algebra.cast(algebra.less(1 << bit, item.capacity), INDEX) for bit in range(1, 31))
-    rounds = new_axis(builder.nest, "round", "sequential", algebra.add(1, *doublings))
+    rounds = new_axis(builder.nest, "round", "sequential", algebra.size(Size("bits", item, "rounds")))
     inner = new_axis(builder.nest, "item", "parallel", item.length, item.capacity)
     axes = closure([*(unsorted.axes - {item}), rounds, inner])
     merged = Definition("sorted", axes, algebra.constant(0, ADDRESS), builder.statement.location)

@@ -143,6 +143,8 @@ class Lengths:
                 return int(self.table(source).max(initial=0))
             case "widest":
                 return self.largest(source.capacity)
+            case "bits":
+                return max(self.largest(source.capacity) - 1, 1).bit_length()
         return self.total(source)
 
     def largest(self, extent: Expression) -> int:
