@@ -12,6 +12,7 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, find, subexpressions
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.specialize.dependence import indices_of, is_carried, reachable, sources
+from fractalnb.specialize.hoisting import delays_a_loop
 from fractalnb.specialize.ties import Axes, axes_of, instantiate
 
 # These keep fused bodies, and the time to compile them, in proportion to the program.
@@ -42,7 +43,7 @@ def fuse_producers(nest: Nest) -> None:
     for definition in nest.definitions[::-1]:
         if definition.role == "plain":
             uses = [use for reader in fuser.readers[definition] for use in _uses(reader, definition)]
-            if _worth_fusing(definition, uses):
+            if _worth_fusing(definition, uses) and not any(delays_a_loop(definition, use.reader) for use in uses):
                 fuser.inline(definition)
     drop_dead(nest)
 
