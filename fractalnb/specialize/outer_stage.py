@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fractalnb.ir import algebra
+from fractalnb.ir.expression import Axis, Expression, closure
+from fractalnb.ir.nest import Definition, Nest
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group
 from fractalnb.ir.tile import SLAB, Team, TileStage, Tiling
 from fractalnb.isa.targets import Target
+from fractalnb.specialize.axes import new_axis, tensor_axis
 from fractalnb.specialize.evaluation import Task
 from fractalnb.specialize.forming import FormedStage, Forming
 from fractalnb.specialize.instructions import tensor_instruction
@@ -15,6 +19,34 @@ from fractalnb.specialize.operands import is_half
 from fractalnb.specialize.outer_lowering import OuterByFma, OuterByMma, OuterLowering, unbroken_run
 from fractalnb.specialize.outer_sums import OuterSum, as_outer_sum
 from fractalnb.specialize.outer_wgmma import THREADS, OuterByWgmma
+from fractalnb.specialize.products import extract
+from fractalnb.specialize.ties import instantiate
+
+# Under this many lines or columns, a pass to store a factor costs about what the tensor cores would save.
+_SMALLEST_STORED = 64
+
+
+def store_awkward_factors(nest: Nest) -> None:
+    """Store, in aligned rows, each factor of a large sum that the tensor cores cannot be fed as it lies."""
+    for definition in list(nest.definitions):
+        found, sides = as_outer_sum(definition), definition.axes[-2:]
+        if not found or not is_half(found.left) or min(axis.size or 0 for axis in sides) < _SMALLEST_STORED:
+            continue
+        factors = [
+            factor if unbroken_run(factor, side) else _stored(nest, definition, found, factor, side)
+            for factor, side in zip((found.left, found.right), sides, strict=True)
+        ]
+        term = algebra.cast(algebra.pointwise("multiply", *factors), definition.dtype)
+        definition.body = algebra.reduce("sum", found.depth, term, found.count)
+
+
+def _stored(nest: Nest, reader: Definition, sum: OuterSum, factor: Expression, side: Axis) -> Expression:
+    term, column = new_axis(nest, "term", "parallel", sum.count), tensor_axis(nest, 0, side.size or 0)
+    body = instantiate(factor, {sum.depth: algebra.at(term), side: algebra.at(column)})
+    stored = extract(nest, reader, body, "operand").detail
+    stored.axes = closure([*stored.axes, term, column])
+    nest.notes.append(f"{reader.location}: an operand is repacked into rows aligned to 16 bytes")
+    return algebra.substitute(algebra.read_in_place(stored), {term: algebra.at(sum.depth), column: algebra.at(side)})
 
 
 def form_outer_sums(forming: Forming) -> None:

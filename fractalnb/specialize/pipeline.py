@@ -24,7 +24,7 @@ from fractalnb.specialize.kernels import make_kernel
 from fractalnb.specialize.long_reductions import split_reductions
 from fractalnb.specialize.lower import lower
 from fractalnb.specialize.operands import store_awkward_operands
-from fractalnb.specialize.outer_stage import form_outer_sums
+from fractalnb.specialize.outer_stage import form_outer_sums, store_awkward_factors
 from fractalnb.specialize.outer_sums import join_outer_products
 from fractalnb.specialize.overwriting import assign_overwrites
 from fractalnb.specialize.products import isolate_products, share_accumulators, split_at_seams, unpack
@@ -39,6 +39,7 @@ from fractalnb.specialize.tiling import choose_tilings
 def _passes(schedule: Schedule, target: Target) -> list[Callable[[Nest], None]]:
     def stage_operands(nest: Nest) -> None:
         store_awkward_operands(nest, target)
+        store_awkward_factors(nest)
 
     table = [
         (drop_dead, True),

@@ -105,3 +105,17 @@ def test_a_reduction_of_wide_pieces_takes_each_by_itself(reduce, sizes, pieces, 
     parts = [ft.from_lengths(random.normal(size=(40, size)).astype("float32"), [1, 30, 9]) for size in sizes]
     work = checked((ft.program(lambda parts: program(*parts)), {"parts": parts}), device)
     assert sum(each.name.endswith("_piece") for each in work.nest.definitions) == pieces
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("sm_90", "wgmma"), ("sm_80", "mma")])
+@pytest.mark.parametrize("lengths", [[0, 0], [3, 0, 70, 1]], ids=["empty", "ragged"])
+def test_a_factor_that_does_not_lie_in_rows_is_stored_for_the_tensor_cores(lengths, target, instruction, device):
+    def program(xss, yss):
+        def sequence(xs, ys):
+            windows = ft.map(lambda window: ft.stack(window).reshape(-1), ft.window(xs, 3, padding=1))
+            return ft.sum(ft.map(lambda x, y: ft.outer(x, y[::-1]), windows, ys))
+
+        return ft.sum(ft.map(sequence, xss, yss))
+
+    made = drawn(program, {"xss": Random("float16", (23,), lengths), "yss": Random("float16", (68,), lengths)})
+    assert outer_instructions(checked(made, device, target=target)) == [instruction]
