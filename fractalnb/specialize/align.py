@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import Axis, Expression, closure
+from fractalnb.ir.expression import Axis, Expression, closure, is_exact
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.specialize.dependence import distances, indices_of, reads, recurrences
 
@@ -13,14 +13,19 @@ from fractalnb.specialize.dependence import distances, indices_of, reads, recurr
 def align_axes(nest: Nest) -> None:
     """Within a recurrence, give an equation the axes of the one that it reads element for element."""
     cycles = recurrences(nest.definitions)
-    for definition in nest.definitions:
-        if definition not in cycles or definition.role != "plain":
-            continue
-        for read in reads(definition):
-            if cycles.get(read.detail) == cycles[definition] and _try(
-                nest, definition, _matching(definition, read), cycles
-            ):
-                break
+    # A stored integer may be the length of an axis, which no pass rewrites.
+    movable = [
+        each
+        for each in nest.definitions
+        if each in cycles and (each.role == "plain" or (each.role == "pinned" and not is_exact(each.dtype)))
+    ]
+    loops = None
+    # One that has moved into a loop draws in those that read it a step of an outer loop later.
+    while loops != (loops := sum(axis.kind == "sequential" for each in movable for axis in each.axes)):
+        for definition in movable:
+            for read in (read for read in reads(definition) if cycles.get(read.detail) == cycles[definition]):
+                if _try(nest, definition, _matching(definition, read), cycles):
+                    break
 
 
 def _matching(reader: Definition, read: Expression) -> dict[Axis, tuple[Axis, bool]]:

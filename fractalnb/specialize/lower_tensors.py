@@ -105,6 +105,8 @@ def _dot(builder: Builder, statement: Statement[Type], operands: Sequence[Value]
     def factors(inner: Expression) -> tuple[Expression, Expression]:
         return operands[0].element([*batch, row, inner]), operands[1].element([*batch, inner, column])
 
+    if depth == 1:  # an outer product, which its readers can then compute in place
+        return builder.computed(shape, algebra.pointwise("multiply", *factors(algebra.ZERO)))
     if min(depth, shape[-1]) >= _SMALLEST_PRODUCT and not is_exact(statement.results[0].type.dtype):
         axis = depth_axis(builder.nest, depth)
         left, right = factors(algebra.at(axis))

@@ -45,3 +45,26 @@ def test_what_needs_both_directions_takes_all_steps_as_rows(device):
     work = checked((ft.vjp(program), arguments | {"cotangent": arguments["xss"]}), device)
     _, backward = (group.kernel.group for group in work.plan.groups if group.kernel.group.has_waits)
     assert sorted(len(stage.rows) for stage in backward.stages if stage.products) == [1, 1, 2]
+
+
+def test_a_residual_stack_is_a_wavefront_both_ways(device):
+    def stack(xss, ws):
+        def layer(xs, w):
+            hs = ft.scan(lambda h, x: ft.tanh(ft.concat([x, h]) @ w), xs, init=ft.zeros(16))
+            return ft.map(lambda x, h: ft.layer_norm(x + h), xs, hs)
+
+        return ft.map(lambda xs: ft.fold(layer, ws, init=xs), xss)
+
+    sequences = Random("float32", (16,), [5, 0, 2])
+    described = {"xss": sequences, "ws": Random("float32", (32, 16), 3, scale=0.2), "cotangent": sequences}
+    work = checked(drawn(ft.vjp(stack), described), device)
+    assert [group.steps for group in work.plan.groups if group.kernel.group.has_waits] == [5 + 3 - 1] * 2
+
+
+def test_a_matrix_chosen_for_each_token_stores_no_outer_products(device):
+    def routed(ws, xs):
+        return ft.map(lambda x: x @ ws[ft.argmax(x[:3])], xs)
+
+    described = {"ws": Random("float32", (16, 16), 3), "xs": Random("float32", (16,), 40)}
+    work = checked(drawn(lambda ws, xs: pulled_back(routed)(ws, xs), described), device)
+    assert max(work.plan.elements.values()) == 3 * 16 * 16
