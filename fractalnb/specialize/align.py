@@ -19,13 +19,19 @@ def align_axes(nest: Nest) -> None:
         for each in nest.definitions
         if each in cycles and (each.role == "plain" or (each.role == "pinned" and not is_exact(each.dtype)))
     ]
-    loops = None
-    # One that has moved into a loop draws in those that read it a step of an outer loop later.
-    while loops != (loops := sum(axis.kind == "sequential" for each in movable for axis in each.axes)):
+    # One that has moved into a loop can draw in those that come before it and read it a layer later.
+    while True:
+        before = _loop_count(movable)
         for definition in movable:
             for read in (read for read in reads(definition) if cycles.get(read.detail) == cycles[definition]):
                 if _try(nest, definition, _matching(definition, read), cycles):
                     break
+        if _loop_count(movable) == before:
+            return
+
+
+def _loop_count(definitions: list[Definition]) -> int:
+    return sum(axis.kind == "sequential" for definition in definitions for axis in definition.axes)
 
 
 def _matching(reader: Definition, read: Expression) -> dict[Axis, tuple[Axis, bool]]:

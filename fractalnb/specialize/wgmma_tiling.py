@@ -44,7 +44,7 @@ def wgmma_tiling(group: Group, stage: Stage, rows_class: int, schedule: Schedule
         64 if group.has_waits and rows_class < 2 else 128,
     )
     if rows_class == len(_TYPICAL_ROWS) - 1 and _runs_all_at_once(group, stage):
-        rows *= 16  # there is no most, and nothing waits
+        rows *= 16  # there is no most, and no row waits for another
     for tile_rows, columns in _tiles(group, stage, rows_class + bundles):
         tiling = _fitted(stage, schedule.rows or tile_rows, schedule.columns or columns, widest)
         tasks = -(-rows // tiling.rows) * -(-stage.column_count // tiling.width)
@@ -55,7 +55,8 @@ def wgmma_tiling(group: Group, stage: Stage, rows_class: int, schedule: Schedule
 
 def _runs_all_at_once(group: Group, stage: Stage) -> bool:
     """Whether it is outside any recurrence, or takes as its rows what other stages of one go through step by step."""
-    return not group.has_waits or any(len(each.points) > len(stage.points) for each in group.stages if each.products)
+    stepping = (each for each in group.stages if len(each.points) > len(stage.points))
+    return not group.has_waits or any(len(each.rows) < len(stage.rows) for each in stepping)
 
 
 def _tiles(group: Group, stage: Stage, rows_class: int) -> Iterator[tuple[int, int]]:
