@@ -21,21 +21,26 @@ def lookups(places, lengths, width=3):
     return table, ft.from_lengths(ids, lengths), ft.from_lengths(flows, lengths)
 
 
+def assert_adds_up(backend, table, ids, flows):
+    expected = np.zeros_like(table.values)
+    np.add.at(expected, ids.values, flows.values)
+    np.testing.assert_array_equal(table_gradient.on(backend)(table, ids, flows).values, expected)
+
+
 def test_any_number_of_indices(backend):
     cases = [(0, [0]), (3, []), (1, [1]), (2, [2]), (4, [3, 0, 2]), (7, [16]), (7, [17]), (300, [33, 100, 1, 123])]
     for places, lengths in cases:
-        table, ids, flows = lookups(places, lengths)
-        expected = np.zeros_like(table.values)
-        np.add.at(expected, ids.values, flows.values)
-        np.testing.assert_array_equal(table_gradient.on(backend)(table, ids, flows).values, expected)
+        assert_adds_up(backend, *lookups(places, lengths))
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_table_too_large_to_compare_each_place_with_each_index(name):
-    table, ids, flows = lookups(100_000, [1000] * 200, width=16)
-    expected = np.zeros_like(table.values)
-    np.add.at(expected, ids.values, flows.values)
-    np.testing.assert_array_equal(table_gradient.on(name)(table, ids, flows).values, expected)
+class TestAtFullSize:
+    @pytest.fixture(autouse=True)
+    def every_plan_is_verified(self):
+        """Not here: the verifier goes through millions of points one by one."""
+
+    @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+    def test_a_table_too_large_to_compare_each_place_with_each_index(self, name):
+        assert_adds_up(name, *lookups(100_000, [1000] * 200, width=16))
 
 
 def test_memory_follows_the_sum_of_places_and_indices():
