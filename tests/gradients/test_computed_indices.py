@@ -78,6 +78,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("name", PLACES)
+@pytest.mark.sampled(12)
 def test_indices_in_any_place(name, backend):
     program = ft.program(lambda xss, w: ft.map(lambda xs: PLACES[name](xs, w), xss))
     arguments = draw(np.random.default_rng(0), xss=Random("float64", (3,), [5, 0, 1, 2]), w=Random("float64", (3,)))

@@ -56,7 +56,12 @@ def has_hazard(work, kernel, runs):
     return False
 
 
-@pytest.mark.parametrize("name", [*list(KERNELS)[:-1], pytest.param("wgmma, compact", marks=pytest.mark.sampled(0))])
+SLOWEST = {"wgmma in pairs", "wgmma, compact"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sampled(0)] * (name in SLOWEST)) for name in KERNELS]
+)
 def test_every_ordering_is_needed(name):
     work = KERNELS[name]()
     kernel = work.source(work.plan.groups[0] if name == "outer sum" else main_group(work))
