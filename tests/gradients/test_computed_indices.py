@@ -49,31 +49,29 @@ def test_memory_follows_the_sum_of_places_and_indices():
     assert max(plan.elements.values()) == 5000 * 16
 
 
-def hashed(x):
-    return ft.argmax(x)
-
-
 def pointer(xs, w):
     def step(h, x):
-        found = ft.sum(ft.map(lambda y: xs.get(hashed(y + h), w) * y, xs))
+        found = ft.sum(ft.map(lambda y: xs.get(ft.argmax(y + h), w) * y, xs))
         return ft.tanh(found + x)
 
     return step
 
 
 PLACES = {
-    "for each row": lambda xs, w: ft.map(lambda x: xs.get(hashed(x), w) * x, xs),
+    "for each row": lambda xs, w: ft.map(lambda x: xs.get(ft.argmax(x), w) * x, xs),
     "indices out of range": lambda xs, w: ft.map(lambda i: xs.get(2 * i - 3, w), ft.range(2 * ft.length(xs))),
-    "filtered indices": lambda xs, w: ft.map(lambda x: xs.get(hashed(x), w), ft.filter(lambda x: x[0] > 0, xs)),
-    "filtered table": lambda xs, w: ft.map(lambda x: ft.filter(lambda y: y[1] > 0, xs).get(hashed(x), w), xs),
-    "a tensor": lambda xs, w: ft.map(lambda x: w[hashed(x)] * x, xs),
-    "lists as elements": lambda xs, w: ft.map(lambda x: ft.chunk(xs, 2).get(hashed(x), xs[:1]), xs),
+    "filtered indices": lambda xs, w: ft.map(lambda x: xs.get(ft.argmax(x), w), ft.filter(lambda x: x[0] > 0, xs)),
+    "filtered table": lambda xs, w: ft.map(lambda x: ft.filter(lambda y: y[1] > 0, xs).get(ft.argmax(x), w), xs),
+    "a tensor": lambda xs, w: ft.map(lambda x: w[ft.argmax(x)] * x, xs),
+    "lists as elements": lambda xs, w: ft.map(lambda x: ft.chunk(xs, 2).get(ft.argmax(x), xs[:1]), xs),
     "from a state": lambda xs, w: ft.scan(pointer(xs, w), xs, w),
-    "of a state": lambda xs, w: ft.fold(lambda hs, x: ft.map(lambda h: hs.get(hashed(h), x) * x, hs), xs, xs),
+    "of a state": lambda xs, w: ft.fold(lambda hs, x: ft.map(lambda h: hs.get(ft.argmax(h), x) * x, hs), xs, xs),
     "in a checkpoint": lambda xs, w: ft.fold(
-        ft.checkpoint(lambda hs, x: ft.map(lambda h: ft.sin(hs.get(hashed(h + x), w)), hs)), xs, xs
+        ft.checkpoint(lambda hs, x: ft.map(lambda h: ft.sin(hs.get(ft.argmax(h + x), w)), hs)), xs, xs
     ),
-    "twice over": lambda xs, w: ft.grad(lambda ys: ft.sum(ft.map(lambda x: ft.sum(ys.get(hashed(x), w) ** 3), xs)))(xs),
+    "twice over": lambda xs, w: ft.grad(lambda ys: ft.sum(ft.map(lambda x: ft.sum(ys.get(ft.argmax(x), w) ** 3), xs)))(
+        xs
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 """What a backward pass is made of, where its obvious form would waste work."""
 
+import functools
+
 import pytest
 from specialize_helpers import checked, drawn, sample, work_on
 
@@ -9,6 +11,7 @@ from fractalnb.testing import Random, assert_gradients
 
 
 def pulled_back(function):
+    @functools.wraps(function)
     def program(*arguments):
         value, pull_back = ft.vjp(function, *arguments)
         return pull_back(value)
@@ -26,7 +29,7 @@ def test_an_element_asks_only_the_windows_that_can_hold_it(size, stride, dilatio
 
     program, arguments = drawn(windows, {"xs": Random("float64", (2,), 23)})
     assert_gradients(program, backend="cpu", **arguments)
-    nest = work_on((ft.program(lambda xs: pulled_back(windows)(xs)), arguments)).nest
+    nest = work_on((ft.program(pulled_back(windows)), arguments)).nest
     counts = [each.operands[1].high for each in find("reduce", *(each.body for each in nest.definitions))]
     assert max(counts, default=1) == terms
 
@@ -36,7 +39,7 @@ def test_the_gradient_of_a_transposed_operand_is_stored_as_it_is_read(device):
         return ft.map(lambda q, k: q @ k.T, qs, ks)
 
     described = {"qs": Random("float16", (32, 16), 2), "ks": Random("float16", (24, 16), 2)}
-    nest = checked(drawn(lambda qs, ks: pulled_back(scores)(qs, ks), described), device).nest
+    nest = checked(drawn(pulled_back(scores), described), device).nest
     assert all(result.values.body.operation == "dot" for result in nest.results)
 
 
@@ -66,5 +69,5 @@ def test_a_matrix_chosen_for_each_token_stores_no_outer_products(device):
         return ft.map(lambda x: x @ ws[ft.argmax(x[:3])], xs)
 
     described = {"ws": Random("float32", (16, 16), 3), "xs": Random("float32", (16,), 40)}
-    work = checked(drawn(lambda ws, xs: pulled_back(routed)(ws, xs), described), device)
+    work = checked(drawn(pulled_back(routed), described), device)
     assert max(work.plan.elements.values()) == 3 * 16 * 16
