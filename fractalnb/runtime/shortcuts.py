@@ -96,12 +96,10 @@ def recognize(arguments: Sequence[Any], context: Hashable) -> Seen | None:
             key += kind, value.hex() if kind is float else value
             addresses.append(0)
             continue
-        elif tree.is_node(value):
-            return _recognize_trees(arguments, context)
         else:
             found = value.library if kind is DeviceArray else library_of(value)
             if found is None or found.ordinal is None:
-                return None
+                return _recognize_trees(arguments, context) if tree.is_node(value) else None
             seen = (value.address, value.dtype, value.shape) if kind is DeviceArray else found.glance(value)
             if seen is None:
                 return None

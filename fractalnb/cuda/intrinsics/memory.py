@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -165,11 +166,13 @@ def multiply_tiles(
                 [value for pointer in b_runs for value in read(moved(pointer, first + lane, b.row_bytes))]
                 for lane in range(lanes)
             ]
-            # One row at a time: in this order the assembler finds registers whose banks seldom collide.
-            for row, pointer in enumerate(a_rows):
-                for left, values in zip(read(moved(pointer, first, LONG(size))), right, strict=True):
-                    for index, value in enumerate(values, row * columns):
-                        sums[index] = emit.call(f"llvm.fma.f{8 * size}", left, value, sums[index])
+            left = [read(moved(pointer, first, LONG(size))) for pointer in a_rows]
+            # Odd rows go backward, so that each multiply-add shares an operand with the one before it. That operand
+            # need not be read again, and the other two seldom collide in a register bank.
+            for lane, row in itertools.product(range(lanes), range(rows)):
+                for column in range(columns)[:: -1 if row % 2 else 1]:
+                    index, factors = row * columns + column, (left[row][lane], right[lane][column])
+                    sums[index] = emit.call(f"llvm.fma.f{8 * size}", *factors, sums[index])
         return sums
 
     fitting = [count for count in range(run, depth + 1, run) if count * total.size <= _UNROLLED_PRODUCTS]

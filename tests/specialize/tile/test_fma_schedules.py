@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import fractalnb as ft
+from fractalnb.isa.targets import find_target
+from fractalnb.jobs.compiling import plan_and_kernels
 from fractalnb.sample_programs import gru, matmul, stacked_lstm
 
 SCHEDULES = [
@@ -54,3 +56,18 @@ def test_a_computed_operand_is_padded_with_zeros(schedule):
         return ft.map(lambda row: ft.exp(row) @ ft.cos(b), rows)
 
     agrees(program, schedule, matmul.inputs(np.random.default_rng(0), 5, 43, 7), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments"),
+    [
+        (matmul.matmul, matmul.inputs(np.random.default_rng(0), 260, 37, 132)),
+        (stacked_lstm.stacked_lstm, stacked_lstm.inputs(np.random.default_rng(0), 2, 32, (2, 1) * 130)),
+    ],
+    ids=["product", "recurrence"],
+)
+def test_many_rows_take_blocks_of_four_warps(program, arguments):
+    target = find_target("sm_90")
+    _, kernels = plan_and_kernels(program._bind(**arguments), program._options, target, target.processors)
+    assert {kernel.threads for kernel in kernels if "tile.fma" in kernel.source} == {128}
+    agrees(program, ft.Schedule(), arguments)

@@ -47,6 +47,9 @@ def _register_tiles(stage: Stage, rows_class: int, schedule: Schedule, alone: bo
     resident = 2 // words
     if alone and rows * width * accumulators > COMPUTE_THREADS * 32:
         resident = 1  # 64 results a thread and their operands would spill from half of the registers
+    elif alone and words == 1 and rows * width * accumulators == COMPUTE_THREADS * 32 and schedule.vectors:
+        # Half the threads, with 64 results each, read shared memory less. Three such blocks hide each other's barriers.
+        down, resident = down // 2, 3
     depth = 8 if words == 2 else 32 if rows == _SIDE else 16
     # The fewest rows leave next to nothing to multiply during a load, so one deep step beats two shallow ones.
     crowded = rows == _SIDE and 8 * words * depth * (rows + width * accumulators) > STATIC_SHARED_BYTES
