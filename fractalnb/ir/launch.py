@@ -31,6 +31,7 @@ class Kernel:
     tensor_maps: int = 0
     blocks_per_processor: int = 1  # the compiler leaves registers for this many
     cluster: int = 1  # blocks in a cluster, along x; the grid is a multiple of it
+    starts_early: bool = False  # it may start before the kernel ahead of it ends, and so calls `ptx.await_earlier`
 
 
 class TensorMap(NamedTuple):

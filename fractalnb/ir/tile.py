@@ -114,6 +114,7 @@ class Tiling:
     layout: ThreadLayout | None = None
     shared_bytes: int = 0  # of static shared memory that a formed stage adds to the kernel
     description: str = ""  # of a formed stage
+    resident: int = 1  # of an element stage: the blocks on a processor that the compiler must leave registers for
     variant: int = 0  # of a loop stage
     multiplies: bool = False  # a loop stage has products, which each thread does its share of by FMA
     batched_cells: int = 1  # the most cells in one tile; they run at the same time and have the same weights
@@ -216,6 +217,7 @@ class TileKernel:
     uneven: Axis | None = None  # in a grid, the row axis along which each cell has a length of its own
     grain: int = 1  # divides the tasks of every cell
     blocks_per_processor: int = 1
+    starts_early: bool = False  # see `Kernel`
     panel_bytes: int = 0  # of dynamic shared memory, for the operands of "mma"
     threads: int = COMPUTE_THREADS  # that compute
     other_threads: int = 0  # that fetch operands, and find and publish tasks

@@ -168,6 +168,11 @@ TMA_LOAD = Instruction(
 PROXY_FENCE = Instruction("proxy_fence", "fence.proxy.async;", least="sm_90")
 SHARED_PROXY_FENCE = Instruction("shared_proxy_fence", "fence.proxy.async.shared::cta;", least="sm_90")
 
+# Programmatic dependent launch
+
+AWAIT_EARLIER = Instruction("await_earlier", "griddepcontrol.wait;", least="sm_90")
+ADMIT_NEXT = Instruction("admit_next", "griddepcontrol.launch_dependents;", least="sm_90")
+
 # Clusters of two blocks, which reach each other's shared memory
 
 PAIR_BARRIER = _hopper("pair_barrier", "barrier.cluster.arrive; barrier.cluster.wait;")

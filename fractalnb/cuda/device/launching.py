@@ -18,7 +18,7 @@ from fractalnb.isa.instructions import TENSOR_MAP_BYTES
 _SWIZZLES = {16: 1, 32: 2, 64: 3}  # CUtensorMapSwizzle, by the elements in a row of a box
 _CONFIGURATION = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
 _ATTRIBUTE = struct.Struct("<I4x3I52x")  # CUlaunchAttribute
-_CLUSTER_DIMENSION = 4
+_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
 _UINT16, _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_ZEROS = 1, 0, 2, 0  # the other settings of a tensor map
 
 
@@ -42,6 +42,7 @@ class LoadedKernel:
         self._pointers = (ctypes.c_void_p * (count + 1))(*range(start, start + 8 * count, 8))
         self._function = ctypes.c_void_p(int(function))
         attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, kernel.cluster, 1, 1)] * (kernel.cluster > 1)
+        attributes += [_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0)] * kernel.starts_early
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
         self._shape = 1, 1, kernel.threads, 1, 1, kernel.shared_bytes
         self._extras = ctypes.addressof(self._attributes), len(attributes)

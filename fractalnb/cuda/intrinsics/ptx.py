@@ -226,6 +226,19 @@ def shared_proxy_fence() -> Expansion:
     return _plain(instructions.SHARED_PROXY_FENCE)
 
 
+# Programmatic dependent launch
+
+
+@intrinsic
+def await_earlier() -> Expansion:
+    return _plain(instructions.AWAIT_EARLIER)
+
+
+@intrinsic
+def admit_next() -> Expansion:
+    return _plain(instructions.ADMIT_NEXT)
+
+
 # Clusters of two blocks
 
 

@@ -29,6 +29,7 @@ def print_kernel(kernel: TileKernel) -> Kernel:
         len(kernel.maps),
         kernel.blocks_per_processor,
         cluster=kernel.cluster,
+        starts_early=kernel.starts_early,
     )
 
 

@@ -228,3 +228,8 @@ def lanes_below(group: Group) -> np.ndarray:
 @intrinsic("cuda.nanosleep")
 def sleep(group: Group, nanoseconds: Any) -> None:
     group.block.paused = True
+
+
+@intrinsic("ptx.await_earlier", "ptx.admit_next")
+def overlap_kernels(group: Group) -> None:
+    """A launch is over here before the next begins."""

@@ -39,6 +39,7 @@ from fractalnb.specialize.tile.products.wgmma import lower_multiply
 from fractalnb.specialize.tile.products.wgmma_fetch import lower_gather, lower_stream
 from fractalnb.specialize.tile.rows.lowering import lower_rows
 from fractalnb.specialize.tile.sweeps import lower_sweep
+from fractalnb.specialize.tile.task_loops.dependent import start_early
 from fractalnb.specialize.tile.task_loops.plain import TaskLoop, TicketLoop
 from fractalnb.specialize.tile.task_loops.warp_specialized import WarpSpecializedLoop
 
@@ -53,6 +54,7 @@ def make_kernel(
         loop = lower_chain_kernel(nest, group, name, schedule, target)
     else:
         loop = _lower_stages(nest, group, name, rows_class, schedule, target, blocks)
+        start_early(loop.kernel)
     loop.build()
     verify_kernel(loop.kernel)
     return loop.kernel
@@ -82,6 +84,8 @@ def _lower_stages(
     if layouts := [tiling.layout for tiling in tilings.values() if tiling.layout]:
         kernel.threads = layouts[0].threads
         kernel.blocks_per_processor = min(layout.resident for layout in layouts)
+    else:
+        kernel.blocks_per_processor = min(tiling.resident for tiling in tilings.values())
     kernel.stages = list(lowered.values())
     return (TicketLoop if kernel.persistent else TaskLoop)(kernel)
 

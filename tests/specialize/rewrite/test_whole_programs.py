@@ -1,11 +1,16 @@
 """Sorting, groups, chosen matrices and loops that stop take work and memory in proportion to what they must do."""
 
+import itertools
+
 import numpy as np
 import pytest
 from specialize_helpers import checked, sample, work_on
 
 import fractalnb as ft
+from fractalnb.cuda.printer.kernel import print_kernel
 from fractalnb.data.device_array import DeviceArray
+from fractalnb.ir.nest import Definition
+from fractalnb.ir.skeleton import walk
 from fractalnb.runtime import backends
 from fractalnb.testing import assert_agrees, differentiated
 
@@ -141,6 +146,42 @@ def test_in_a_step_of_generation_each_head_has_a_block_that_shares_the_cache_amo
     stepping = (group for group in work.plan.groups if any(loop.signal for loop in group.kernel.group.loops))
     (mixing,) = (group for group in stepping if any("mixed" in each.name for each in group.kernel.group.definitions))
     assert [launch.blocks for launch in mixing.launches] == [32 * 8]
+    names = {each.name for each in mixing.kernel.group.definitions}
+    assert {"reduce_tensor", "exp"} < names and mixing.kernel.blocks_per_processor > 1
+
+
+@ft.program
+def attending(qs, ks, vs):
+    def step(state):
+        q, ks, vs = state
+        ks, vs = ft.join(ks, [q]), ft.join(vs, [2 * q])
+        scores = ft.map(lambda k: ft.sum(q * k, axis=-1, keepdims=True) / 8, ks)
+        mixed = ft.sum(ft.map(lambda weight, v: weight * v, ft.softmax(scores), vs))
+        return (mixed, ks, vs), mixed, mixed[0, 0] > 0
+
+    return ft.map(lambda *state: ft.unfold(step, state, 2)[1], qs, ks, vs)
+
+
+@pytest.mark.parametrize("lengths", [(1030, 0), (3, 0, 9, 1) * 13], ids=["past shared memory", "a warp for a head"])
+def test_the_attention_of_a_step_takes_one_kernel(lengths, device):
+    rng = np.random.default_rng(0)
+    qs = ft.from_dense(rng.standard_normal((len(lengths), 5, 56), "float32"), 1)
+    ks, vs = (ft.from_lengths(rng.standard_normal((sum(lengths), 5, 56), "float32"), lengths) for _ in range(2))
+    groups = work_on((attending, {"qs": qs, "ks": ks, "vs": vs})).groups
+    assert sum(any(each.body.reduces for each in group.definitions) for group in groups) == 1
+    assert_agrees(attending, qs, ks, vs, backend=device)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_the_kernels_of_a_step_start_early_and_wait_before_they_touch_what_others_write(target):
+    for group in work_on(sample("gpt2", hidden=64, dtype="bfloat16"), target=target).plan.groups:
+        kernel, printed = group.kernel, print_kernel(group.kernel)
+        early = target == "sm_90" and any(loop.signal for loop in kernel.group.loops)
+        assert printed.starts_early == ("await_earlier" in printed.source) == early
+        written = {value for source, value in kernel.parameters.items() if isinstance(source, Definition)}
+        for block in (block for stage in kernel.stages for block in stage.blocks.values() if early):
+            before = itertools.takewhile(lambda each: each.attributes.get("name") != "await_earlier", walk(block))
+            assert all(written.isdisjoint(each.operands) for each in before)
 
 
 def test_a_state_that_changes_by_single_elements_is_not_copied_and_nor_is_its_cotangent():

@@ -11,6 +11,7 @@ from fractalnb.specialize.analysis.axes import new_axis, outer_leaf_axis
 from fractalnb.specialize.analysis.dependence import is_carried
 from fractalnb.specialize.analysis.reductions import has_contiguous_results
 from fractalnb.specialize.schedule.forming import Forming, in_order
+from fractalnb.specialize.schedule.rows.lines import line_sources, list_depth, put_lines_first
 from fractalnb.specialize.schedule.rows.stage import RowStage
 from fractalnb.specialize.schedule.rows.work import RowWork, find_work
 
@@ -36,7 +37,9 @@ def form_row_stages(forming: Forming) -> None:
         RowStage(total, result): rows x_index
     """
     seeds = [each for each in forming.nest.definitions if each.body.reduces]
-    for seed in sorted(seeds, key=lambda each: sum(axis.kind != "leaf" for axis in each.axes)):
+    for seed in seeds:
+        _form_by_lines(forming, seed)
+    for seed in sorted(seeds, key=list_depth):
         if seed in forming.stage_of:
             continue
         grown = {depth: _grow(forming, seed, depth) for depth in range(len(seed.axes), -1, -1)}
@@ -45,6 +48,21 @@ def form_row_stages(forming: Forming) -> None:
         if len(grown[depth]) > (max(counts) < _FEWEST_TERMS):
             _share_axes(forming.nest, grown[depth], depth)
             _claim(forming, grown[depth], depth)
+
+
+def _form_by_lines(forming: Forming, seed: Definition) -> None:
+    """Where each line of a sum along a list needs a team of its own, that team also computes the line's weights."""
+    depth = list_depth(seed)
+    if seed in forming.stage_of or seed in forming.cycles or len(seed.axes) < depth + 2 or _work(forming, seed, depth):
+        return
+    work = _work(forming, seed, depth + 1)
+    if work is None or not work.has_ragged_reduction:
+        return
+    # The team reads that much for each element of the list anyway, so the stage is no less parallel than its sum.
+    members = line_sources(forming, seed, work.amount)
+    if any(list_depth(each) > depth for each in members):
+        put_lines_first(forming.nest, members)
+        _claim(forming, members, depth + 1)
 
 
 def _work(forming: Forming, definition: Definition, depth: int) -> RowWork | None:

@@ -22,6 +22,8 @@ WARP = 32
 _REGISTERS = 64  # that one value may take in a thread
 _RAGGED_RUNS = 8  # loads in flight along an axis of unknown length
 _RAGGED_KEPT = 2  # elements of a ragged value that shared memory has for each thread; the rest go to its buffer
+_STREAMED_KEPT = 4  # the same where a row streams tensors
+_STREAMING_BLOCKS = 3  # on a processor, so that some load while others compute
 
 Direction = Literal["across", "down"]
 _LARGEST_CELL = 1 << 30
@@ -93,6 +95,10 @@ def _share_gathered_lists(stage: Stage, work: RowWork) -> bool:
     return all(not each.planned and stage.axes[-1] in each.axes and set(stage.axes) - each.axes for each in counts)
 
 
+def _is_list(work: RowWork) -> bool:
+    return any(axis.kind != "leaf" for axis in work.inner)
+
+
 def stored_as(dtype: np.dtype) -> np.dtype:
     """The dtype of a shared array for such values."""
     return np.dtype(np.uint8) if dtype == BOOL else in_registers(dtype)
@@ -134,6 +140,9 @@ class RowLayout:
         self.stage, self.team, self._budget, self.threads = stage, team, shared_budget, threads
         self.works = stage_works(stage, longest)
         self.shared_bytes = 0
+        # Whether the row has lists of its own, and also loads a tensor for each element of a list.
+        self.streams = bool(stage.lines) and any(_is_list(work) for work in self.works.values())
+        self.resident = _STREAMING_BLOCKS if self.streams else 1
         self._choose_runs()
         self.spreads = {definition: self._spread(definition, work) for definition, work in self.works.items()}
         self.shared: dict[Definition, int] = {}  # the elements that each team has, for each step that is kept
@@ -159,12 +168,14 @@ class RowLayout:
         self._vector = VECTOR_BYTES // max(2, min((read.dtype.itemsize for read in ranged), default=4))
         widest = max(part.dtype.itemsize for part in (*bodies, *ranged))
         self._elements = _REGISTERS * 4 // max(widest, 4)
+        if self.streams:
+            self._elements = min(self._elements, _RAGGED_RUNS * self._vector)
         sizes = [work.amount for work in self.works.values() if work.is_flat and work.amount >= self.team]
         self._run = min([self._vector, *(power_above(-(-size // self.team)) for size in sizes)])
 
     def _across(self, work: RowWork, axis: Axis, threads: int, run: int, most: int) -> Spread:
         if (size := work.size(axis)) is None:
-            return Spread("across", threads, count=_RAGGED_KEPT if self.stage.points else _RAGGED_RUNS)
+            return Spread("across", threads, count=_RAGGED_KEPT if self.stage.points or self.streams else _RAGGED_RUNS)
         run = math.gcd(run, size) if algebra.is_constant(work.extents[axis]) else 1
         count = -(-size // (threads * run)) * run
         return Spread("across", threads, 1, run, count if count <= most else max(most // 2, run), count <= most)
@@ -223,7 +234,8 @@ class RowLayout:
         self.exchanged.add(source)
         sizes = [self.works[source].size(axis) for axis in self.works[source].inner]
         if back is not None and source not in self.shared and (sizes == [None] or None not in sizes):
-            kept = math.prod(size or _RAGGED_KEPT * self.team for size in sizes)
+            each = _STREAMED_KEPT if self.streams else _RAGGED_KEPT
+            kept = math.prod(size or each * self.team for size in sizes)
             if self._reserve(kept * self.copies, source.dtype):
                 self.shared[source] = kept
         if back is None or source not in self.shared:

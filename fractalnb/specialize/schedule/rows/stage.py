@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group
@@ -26,4 +26,4 @@ class RowStage(FormedStage):
         description = f"{team} threads hold each row" if team > 1 else "a thread holds each row"
         if unstored := [each.name for each in self.definitions if each not in layout.buffered]:
             description += f"; kept on the chip: {', '.join(unstored)}"
-        return team_tiling(self.line_count, team, description, layout.shared_bytes)
+        return replace(team_tiling(self.line_count, team, description, layout.shared_bytes), resident=layout.resident)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import Expression, closure
+from fractalnb.ir.expression import Axis, Expression, closure, find
 from fractalnb.ir.nest import Buffer, Definition
 from fractalnb.ir.tile import Tile, in_registers
 from fractalnb.specialize.analysis.addresses import address
+from fractalnb.specialize.analysis.axes import point_number
 from fractalnb.specialize.analysis.reductions import COMBINE
 from fractalnb.specialize.schedule.rows.layout import RowLayout, Spread, place_in
 from fractalnb.specialize.tile.builder import Value, broadcast
-from fractalnb.specialize.tile.evaluation import Evaluator, Guard, identity
+from fractalnb.specialize.tile.evaluation import Evaluator, Guard, held, identity
 from fractalnb.specialize.tile.rows.threads import RowIndices, RowTeam
 
 
@@ -27,6 +29,8 @@ class Row:
     values: dict[tuple[Definition, int | None], Value] = field(default_factory=dict)  # by how many steps back
     loaded: dict[tuple[Buffer, tuple[Expression, ...]], tuple[Value, Spread, int]] = field(default_factory=dict)
     primed: frozenset[Expression] = frozenset()  # choices of an initial value that lies where the step before would
+    # The conditions that are settled in the passes at hand: which operand a choice takes, and the guard for its loads.
+    sides: dict[Expression, tuple[int, Guard]] = field(default_factory=dict)
 
     def buffer(self, definition: Definition) -> Value:
         is_copy = definition not in self.team.task.stage.definitions
@@ -40,6 +44,43 @@ class Row:
             for direction in ("down", "across")
         )
         return down, max(across, self.team.run)
+
+    def passes(
+        self,
+        evaluate: Evaluator,
+        axis: Axis,
+        body: Callable[..., Sequence[Value]],
+        carries: Sequence[Value] = (),
+        shuffles: bool = False,
+    ) -> Sequence[Value]:
+        """Go along an axis of the equation that one pass does not cover. `body` takes the indices and the carries.
+
+        A few elements that are joined to a list get a pass of their own, so that the loop has no choice to make.
+        """
+        team, spread = self.team, self.layout.spreads[self.equation][axis]
+        extent, condition = self.layout.works[self.equation].extents[axis], self._seam(axis)
+        if condition is None:
+            return team.passes(evaluate, axis, spread, extent, body, carries, shuffles)
+        seam = condition.operands[1]
+        self.sides[condition] = 1, Guard(evaluate.mask(self.layout.stage.axes, None, algebra.less(0, seam)), (), None)
+        carries = team.passes(evaluate, axis, spread, seam, body, carries, shuffles)
+        self.sides[condition] = 2, Guard(evaluate.mask(self.layout.stage.axes), (), None)
+        carries = body(team.indices(replace(spread, count=1), seam, held(evaluate.trip_count(extent))), *carries)
+        del self.sides[condition]
+        return carries
+
+    def _seam(self, axis: Axis) -> Expression | None:
+        """A choice's condition that fails only for the last elements along `axis`, fewer than its threads."""
+        extent, spread = self.layout.works[self.equation].extents[axis], self.layout.spreads[self.equation][axis]
+        if self.layout.stage.loops or algebra.is_constant(extent):
+            return None
+        for condition in (choice.operands[0] for choice in find("choose", self.equation.body)):
+            if condition.detail == "less" and condition.operands[0] is algebra.at(axis):
+                seam = condition.operands[1]
+                rest = algebra.subtract(extent, seam)
+                if seam.low >= 0 and algebra.is_constant(rest) and 0 < rest.detail <= spread.threads:
+                    return condition
+        return None
 
     def shared_position(self, read: Expression) -> tuple[Expression, Expression]:
         """Where an element lies in shared memory, and the condition for it to lie there and not in the buffer."""
@@ -77,9 +118,20 @@ class RowEvaluator(Evaluator):
         return self.row.layout.stage.serves(read)
 
     def _choose(self, expression: Expression, guard: Guard | None) -> Value:
-        return (
-            self(expression.operands[2], guard) if expression in self.row.primed else super()._choose(expression, guard)
-        )
+        if expression in self.row.primed:
+            return self(expression.operands[2], guard)
+        if guard is None and expression.operands[0] in self.row.sides:
+            side, taken = self.row.sides[expression.operands[0]]
+            return self(expression.operands[side], taken)
+        return super()._choose(expression, guard)
+
+    def _lookup(self, expression: Expression, guard: Guard | None) -> Value:
+        """Every row has a start, so that takes one load, and not one for each element that passes a guard."""
+        if guard and expression.detail.kind == "starts":
+            rows = expression.detail.source[:-1]
+            if expression.operands[0] is point_number(rows, {axis: algebra.at(axis) for axis in rows}):
+                return self(expression)
+        return super()._lookup(expression, guard)
 
     def _read(self, expression: Expression, guard: Guard | None) -> Value:
         row, source = self.row, expression.detail
@@ -142,11 +194,11 @@ class RowEvaluator(Evaluator):
         def terms(each: RowIndices) -> Value:
             inner = self.binding({axis: each.binding})
             value = inner(body)
-            if each.inside is not algebra.TRUE:
+            if each.inside is not algebra.TRUE and not (kind == "sum" and self._ends_in_zeros(body, axis)):
                 value = builder.pointwise("where", dtype, inner(each.inside), value, builder.constant(nothing, dtype))
-            if spread.count == 1:
+            if each.count == 1:
                 return value
-            return team.fold(team.widen(value, (1, spread.count) if along else (spread.count, 1)), along, name)
+            return team.fold(team.widen(value, (1, each.count) if along else (each.count, 1)), along, name)
 
         if spread.whole:
             return team.pool(terms(team.indices(spread, algebra.ZERO, count)), spread, name)
@@ -155,4 +207,15 @@ class RowEvaluator(Evaluator):
             return [builder.pointwise(name, dtype, total, terms(each))]
 
         start = team.start(nothing, dtype, row.shape(row.equation, expression))
-        return team.pool(team.passes(self, axis, spread, count, step, [start])[0], spread, name)
+        return team.pool(row.passes(self, axis, step, [start])[0], spread, name)
+
+    def _ends_in_zeros(self, term: Expression, axis: Axis) -> bool:
+        """Whether it is zero past the end of a list without being told, since a masked load gives zero."""
+        row = self.row
+        if row.layout.stage.loops or row.layout.works[row.equation].size(axis) is not None:
+            return False
+        if term.operation == "choose" and term.operands[0] in row.sides:
+            return self._ends_in_zeros(term.operands[row.sides[term.operands[0]][0]], axis)
+        if term.operation == "cast" or (term.operation, term.detail) == ("pointwise", "multiply"):
+            return all(self._ends_in_zeros(operand, axis) for operand in term.operands)
+        return term.operation == "read" and axis in term.axes

@@ -85,7 +85,7 @@ class RowLowering:
         if spread.whole:
             rest(self.team.indices(spread, algebra.ZERO, axis.length))
         else:
-            self.team.passes(evaluate, axis, spread, axis.length, rest, shuffles=definition.body.reduces)
+            self.row.passes(evaluate, axis, rest, shuffles=definition.body.reduces)
 
     def share(self, evaluate: Evaluator, read: Expression, value: Value) -> Expression:
         """Write the element that `read` names to shared memory. Gives the condition for it to have a place there."""

@@ -25,6 +25,7 @@ class RowIndices:
 
     binding: Binding
     inside: Expression
+    count: int
 
 
 class RowTeam:
@@ -131,7 +132,7 @@ class RowTeam:
             inside = algebra.TRUE
         else:
             inside = algebra.less(own, algebra.subtract(stop, start))  # unlike the index, this cannot overflow
-        return RowIndices(Binding(algebra.add(start, own), (self.exists, inside), spread.run), inside)
+        return RowIndices(Binding(algebra.add(start, own), (self.exists, inside), spread.run), inside, spread.count)
 
     def passes(
         self,
