@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,7 @@ class Prepared:
         own = [group for group in plan.groups if group.kernel.group.late == storage.late]
         self._groups = [group for group in own if group.launches]
         self._numbers = {group: number for number, group in enumerate(self._groups)}
+        self._parameters = {group: _parameters(group.kernel) for group in self._groups}
         self._order = launch_order(self._groups)
         self.storage, self.handles = storage, handles
         self._stops = any(loop.signal for group in self._groups for loop in group.kernel.group.loops)
@@ -64,7 +66,7 @@ class Prepared:
         """For each group, the arguments that are the same in every call."""
         known, address = [], self._tables.address
         for group in self._groups:
-            places = _parameters(group.kernel).places
+            places = self._parameters[group].places
             arguments = [0] * len(places)
             for source, number in group.numbers.items():
                 if (place := places.get(source)) is not None:
@@ -108,11 +110,16 @@ class Prepared:
         """Go through `items` at these steps of the host loops around them."""
         for item in items:
             if isinstance(item, GroupPlan):
-                if (launches := encoding.known.get((item, steps))) is None:
+                parameters = self._parameters[item]
+                key = item, parameters.placing(steps)
+                if (launches := encoding.known.get(key)) is None:
                     launches = self._encode(encoding, item, steps)
                     if self._stops and len(encoding.known) < _LAUNCHES_KEPT:
-                        encoding.known[item, steps] = launches
-                sender.waiting += launches
+                        encoding.known[key] = launches
+                for launch in launches:
+                    for place, depth in parameters.numbered:
+                        launch = self.queue.amend(launch, place, steps[depth])
+                    sender.waiting.append(launch)
             elif item.loop.signal:
                 signal = encoding.cleared + _WORD * self.storage.alarm_numbers[item.loop.signal]
                 sender.repeat(item.steps, signal, functools.partial(self._step, encoding, item.body, steps, sender))
@@ -125,7 +132,7 @@ class Prepared:
 
     def _encode(self, encoding: _Encoding, group: GroupPlan, steps: tuple[int, ...]) -> list[Any]:
         number, kernel, addresses = self._numbers[group], group.kernel, encoding.addresses
-        parameters, arguments, turn = _parameters(kernel), self._known[number].copy(), 0
+        parameters, arguments, turn = self._parameters[group], self._known[number].copy(), 0
         for step, count in zip(steps, group.counts, strict=True):
             turn = turn * count + step
         counters = encoding.cleared + _WORD * (self._counters[number] + turn * group.counters)
@@ -151,12 +158,15 @@ class Prepared:
 
 @dataclass
 class _Encoding:
-    """The launches for one set of bases: the `whole` call's, or those `known` so far if a loop stops by itself."""
+    """The launches for one set of bases: the `whole` call's, or those `known` so far if a loop stops by itself.
+
+    Steps that give a kernel the same addresses share what is known, and amend only its step numbers.
+    """
 
     addresses: dict[Buffer, int]
     cleared: int
     whole: list[Any] = field(default_factory=list)
-    known: dict[tuple[GroupPlan, tuple[int, ...]], list[Any]] = field(default_factory=dict)
+    known: dict[tuple[GroupPlan, object], list[Any]] = field(default_factory=dict)
 
 
 @dataclass
@@ -176,16 +186,18 @@ class _Sender:
         while going and done < count:
             batch = range(done, min(done + min(done // 8 + 2, _LONGEST_BATCH), count))
             for step in batch:
-                before = self.sent + len(self.waiting)
+                self.queue.submit(0, 0, self._taken())  # so that the GPU need not wait while this step is encoded
                 add_step(step)
             if (done := batch.stop) < count:
-                last = max(before - self.sent, 0)
-                self.queue.submit(0, 0, self.waiting[:last])
-                going = self.queue.read_ahead_of(signal, 1, self.waiting[last:])[0] >= done - 1
+                going = self.queue.read_ahead_of(signal, 1, self._taken())[0] >= done - 1
             else:
-                self.queue.submit(0, 0, self.waiting)
-            self.sent, self.waiting = self.sent + len(self.waiting), []
+                self.queue.submit(0, 0, self._taken())
         self.queue.submit(signal, 1, [])
+
+    def _taken(self) -> list[Any]:
+        taken, self.waiting = self.waiting, []
+        self.sent += len(taken)
+        return taken
 
 
 def _raises_alarms(item: GroupPlan | Repeated) -> bool:
@@ -210,6 +222,10 @@ class _Parameters:
         self.steps = [(place, depths[x.source]) for place, x in listed if isinstance(x, Size) and x.kind == "step"]
         buffers = [*(source for _, source in self.buffers), *self.mapped]
         self.stacked = [(each, depths[each.loop]) for each in buffers if isinstance(each, Definition) and each.loop]
+        # The loops whose steps move an address. Every launch of a persistent kernel has counters of its own.
+        moving = sorted(depths.values() if kernel.persistent else {depth for _, depth in self.stacked})
+        self.placing: Callable[[tuple[int, ...]], object] = operator.itemgetter(*moving) if moving else lambda _: ()
+        self.numbered = [(place, depth) for place, depth in self.steps if depth not in moving]
 
 
 _parameters = functools.lru_cache(maxsize=256)(_Parameters)

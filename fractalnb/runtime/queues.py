@@ -37,6 +37,9 @@ class Queue(Protocol):
 
     def encode(self, handle: Any, blocks: int, arguments: Sequence[int], maps: Sequence[TensorMap]) -> Any: ...
 
+    def amend(self, launch: Any, place: int, number: int) -> Any:
+        """An encoded launch with another int32 as the argument at that place."""
+
     def submit(self, cleared: int, words: int, launches: Sequence[Any]) -> None:
         """Zero that many 32-bit words at the address `cleared`, and then launch."""
 
@@ -72,6 +75,10 @@ class PlainQueue:
 
     def encode(self, handle: Any, blocks: int, arguments: Sequence[int], maps: Sequence[TensorMap]) -> Any:
         return handle, blocks, list(arguments), maps
+
+    def amend(self, launch: Any, place: int, number: int) -> Any:
+        handle, blocks, arguments, maps = launch
+        return handle, blocks, [*arguments[:place], number, *arguments[place + 1 :]], maps
 
     def submit(self, cleared: int, words: int, launches: Sequence[Any]) -> None:
         if words:

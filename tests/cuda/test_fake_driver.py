@@ -11,9 +11,11 @@ import pytest
 import fractalnb as ft
 from fractalnb.cli import main
 from fractalnb.cuda.device import capture, gpu
+from fractalnb.cuda.device.launching import LoadedKernel, amended
 from fractalnb.data import driver as loading
 from fractalnb.data.device_array import DeviceArray
 from fractalnb.data.libraries import Library
+from fractalnb.ir.launch import Kernel, Parameter
 from fractalnb.runtime import devices
 
 STREAM = 0x70
@@ -144,3 +146,10 @@ def test_a_call_waits_for_a_library_that_may_take_its_arrays_back(driver):
         driver.calls.clear()
         device.give_back([array])
         assert ("cuStreamSynchronize" in driver.calls, bool(device._held)) == (library.reclaims, not library.reclaims)
+
+
+def test_an_amended_launch_is_what_packing_it_anew_gives():
+    parameters = Parameter("x", np.dtype("float32")), *(Parameter(name, np.dtype("int32"), False) for name in "ab")
+    kernel = LoadedKernel(Kernel("k", "", parameters, 256, "sm_90", tensor_maps=1), None, 1)
+    first, second = (kernel.pack(3, STREAM, [1 << 40, step, -1], [b"m" * 128]) for step in (70_000, 5))
+    assert amended(first, 1, 5) == second != first

@@ -17,6 +17,8 @@ from fractalnb.isa.instructions import TENSOR_MAP_BYTES
 
 _SWIZZLES = {16: 1, 32: 2, 64: 3}  # CUtensorMapSwizzle, by the elements in a row of a box
 _CONFIGURATION = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
+_FIRST_SLOT = struct.calcsize("<" + _CONFIGURATION)
+_NUMBER = struct.Struct("<i4x")  # the slot of an int32
 _ATTRIBUTE = struct.Struct("<I4x3I52x")  # CUlaunchAttribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
 _UINT16, _NO_INTERLEAVE, _L2_PROMOTION_128, _FILL_ZEROS = 1, 0, 2, 0  # the other settings of a tensor map
@@ -38,7 +40,7 @@ class LoadedKernel:
         self._layout = struct.Struct("<" + _CONFIGURATION + slots)
         self._buffer = ctypes.create_string_buffer(self._layout.size)
         count = len(kernel.parameters) + (kernel.tensor_maps > 0)  # the maps are one parameter
-        start = ctypes.addressof(self._buffer) + struct.calcsize("<" + _CONFIGURATION)
+        start = ctypes.addressof(self._buffer) + _FIRST_SLOT
         self._pointers = (ctypes.c_void_p * (count + 1))(*range(start, start + 8 * count, 8))
         self._function = ctypes.c_void_p(int(function))
         attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, kernel.cluster, 1, 1)] * (kernel.cluster > 1)
@@ -63,6 +65,12 @@ class LoadedKernel:
         """Gives the driver's status. The caller binds the context and holds the device's lock."""
         self._buffer.raw = packed
         return driver_library().cuLaunchKernelEx(self._buffer, self._function, self._pointers, None)
+
+
+def amended(packed: bytes, place: int, number: int) -> bytes:
+    """What `LoadedKernel.pack` gives if the int32 argument at that place is `number`."""
+    start = _FIRST_SLOT + 8 * place
+    return packed[:start] + _NUMBER.pack(number) + packed[start + 8 :]
 
 
 def encode_tensor_map(tensor: TensorMap) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fractalnb.cuda.device.context import Context
-from fractalnb.cuda.device.launching import LoadedKernel
+from fractalnb.cuda.device.launching import LoadedKernel, amended
 from fractalnb.cuda.device.memory import BYTE, PIECE_BYTES
 from fractalnb.data.device_array import DeviceArray
 from fractalnb.data.driver import checked, failure, load_driver, order_streams
@@ -140,6 +140,9 @@ class CudaStream:
     def encode(self, handle: LoadedKernel, blocks: int, arguments: Sequence[int], maps: Sequence[TensorMap]) -> Encoded:
         """A launch as the driver takes it, which may be submitted any number of times."""
         return handle, handle.pack(blocks, self.stream, arguments, [self.gpu.tensor_map(each) for each in maps])
+
+    def amend(self, launch: Encoded, place: int, number: int) -> Encoded:
+        return launch[0], amended(launch[1], place, number)
 
     def submit(self, cleared: int, words: int, launches: Sequence[Encoded]) -> None:
         """Zero that many 32-bit words at the address `cleared`, and then launch."""

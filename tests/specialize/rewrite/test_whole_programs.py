@@ -12,6 +12,7 @@ from fractalnb.data.device_array import DeviceArray
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.skeleton import walk
 from fractalnb.runtime import backends
+from fractalnb.runtime.queues import PlainQueue
 from fractalnb.testing import assert_agrees, differentiated
 
 
@@ -170,6 +171,14 @@ def test_the_attention_of_a_step_takes_one_kernel(lengths, device):
     groups = work_on((attending, {"qs": qs, "ks": ks, "vs": vs})).groups
     assert sum(any(each.body.reduces for each in group.definitions) for group in groups) == 1
     assert_agrees(attending, qs, ks, vs, backend=device)
+
+
+def test_later_steps_encode_only_the_launches_whose_addresses_change(monkeypatch):
+    encoded, encode = [], PlainQueue.encode
+    monkeypatch.setattr(PlainQueue, "encode", lambda *given: encoded.append(given) or encode(*given))
+    program, given = sample("gpt2", lengths=(2,), limit=4, hidden=8)
+    made = launches(program, *(given[name] for name in ("prompts", "model", "limit")), -1, 0, backend="emulator")
+    assert 0 < len(encoded) < 0.6 * made
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])

@@ -50,6 +50,12 @@ def wgmma_tiling(group: Group, stage: Stage, rows_class: int, schedule: Schedule
         tasks = -(-rows // tiling.rows) * -(-stage.column_count // tiling.width)
         if tasks * _cells_at_once(group, stage, rows_class) >= wanted:
             break
+    if rows_class == 1 and not group.has_waits and not schedule.rows:
+        # Processors would still stand idle, so more of them share the copying of a few rows.
+        tasks *= _cells_at_once(group, stage, rows_class)
+        for shares in (2, 4):
+            if tasks * shares <= wanted:
+                tiling = _fitted(stage, SLAB // shares, schedule.columns or columns, widest)
     return replace(tiling, batched_cells=max(tiling.rows // (16 << rows_class), 1)) if batches_cells else tiling
 
 

@@ -127,7 +127,7 @@ class RowEvaluator(Evaluator):
 
     def _lookup(self, expression: Expression, guard: Guard | None) -> Value:
         """Every row has a start, so that takes one load, and not one for each element that passes a guard."""
-        if guard and expression.detail.kind == "starts":
+        if guard and expression.detail.kind == "starts" and not self.row.layout.stage.loops:
             rows = expression.detail.source[:-1]
             if expression.operands[0] is point_number(rows, {axis: algebra.at(axis) for axis in rows}):
                 return self(expression)

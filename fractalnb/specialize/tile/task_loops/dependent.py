@@ -22,7 +22,9 @@ def start_early(kernel: TileKernel) -> None:
     if not AWAIT_EARLIER.runs_on(find_target(kernel.target)):
         return
     kernel.starts_early = True
-    changing = {value for source, value in kernel.parameters.items() if isinstance(source, Definition) or source == "alarms"}
+    changing = {
+        value for source, value in kernel.parameters.items() if isinstance(source, Definition) or source == "alarms"
+    }
     maps_change = any(isinstance(each.buffer, Definition) for each in kernel.maps)
 
     def must_wait(statement: Statement[Tile]) -> bool:
