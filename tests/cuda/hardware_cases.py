@@ -126,6 +126,8 @@ def boxes():
             ptx.mbarrier_init(landed, 1)
             ptx.proxy_fence()
         cuda.syncthreads()
+        ptx.await_earlier()
+        ptx.admit_next()
         for box in range({len(corners)}):
             if thread == 0:
                 i = tile.load(corners, 3 * box, True, 1)

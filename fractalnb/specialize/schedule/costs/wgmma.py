@@ -27,6 +27,7 @@ _PIPELINE_BYTES = 200 << 10
 _LONG_TASK = 32
 # Where tasks wait, the last steps of a ragged batch have few rows, and a smaller tile gets through them sooner.
 _LONG_WAITING_TASK = 128
+_SLAB_SHARES = 2, 4  # how many tiles the rows of one `wgmma` may be cut into
 _LAYERS = 4, 8  # a guess at how many run at once, with few rows and with many
 
 
@@ -53,7 +54,7 @@ def wgmma_tiling(group: Group, stage: Stage, rows_class: int, schedule: Schedule
     if rows_class == 1 and not group.has_waits and not schedule.rows:
         # Processors would still stand idle, so more of them share the copying of a few rows.
         tasks *= _cells_at_once(group, stage, rows_class)
-        for shares in (2, 4):
+        for shares in _SLAB_SHARES:
             if tasks * shares <= wanted:
                 tiling = _fitted(stage, SLAB // shares, schedule.columns or columns, widest)
     return replace(tiling, batched_cells=max(tiling.rows // (16 << rows_class), 1)) if batches_cells else tiling

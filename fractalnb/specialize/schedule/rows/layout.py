@@ -23,6 +23,7 @@ _REGISTERS = 64  # that one value may take in a thread
 _RAGGED_RUNS = 8  # loads in flight along an axis of unknown length
 _RAGGED_KEPT = 2  # elements of a ragged value that shared memory has for each thread; the rest go to its buffer
 _STREAMED_KEPT = 4  # the same where a row streams tensors
+_STREAMED_RUNS = 8  # vectors that each of its threads loads at once
 _STREAMING_BLOCKS = 3  # on a processor, so that some load while others compute
 
 Direction = Literal["across", "down"]
@@ -169,7 +170,7 @@ class RowLayout:
         widest = max(part.dtype.itemsize for part in (*bodies, *ranged))
         self._elements = _REGISTERS * 4 // max(widest, 4)
         if self.streams:
-            self._elements = min(self._elements, _RAGGED_RUNS * self._vector)
+            self._elements = min(self._elements, _STREAMED_RUNS * self._vector)
         sizes = [work.amount for work in self.works.values() if work.is_flat and work.amount >= self.team]
         self._run = min([self._vector, *(power_above(-(-size // self.team)) for size in sizes)])
 
