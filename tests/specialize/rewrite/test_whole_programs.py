@@ -173,6 +173,13 @@ def test_the_attention_of_a_step_takes_one_kernel(lengths, device):
     assert_agrees(attending, qs, ks, vs, backend=device)
 
 
+def test_a_product_of_few_rows_and_columns_is_shared_among_more_blocks_than_its_columns_give():
+    product = ft.program(lambda xs, w: ft.map(lambda x: x @ w, xs))
+    given = {"xs": listed(32, 3072, dtype="bfloat16"), "w": blank(3072, 768, dtype="bfloat16")}
+    (group,) = work_on((product, given)).plan.groups
+    assert [launch.blocks for launch in group.launches] == [2 * 768 // 32]
+
+
 def test_later_steps_encode_only_the_launches_whose_addresses_change(monkeypatch):
     encoded, encode = [], PlainQueue.encode
     monkeypatch.setattr(PlainQueue, "encode", lambda *given: encoded.append(given) or encode(*given))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import Axis, Expression, find, subexpressions
+from fractalnb.ir.expression import Expression, find, subexpressions
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.specialize.analysis.axes import new_axis, outer_leaf_axis
 from fractalnb.specialize.analysis.dependence import is_carried
@@ -13,7 +13,7 @@ from fractalnb.specialize.analysis.reductions import has_contiguous_results
 from fractalnb.specialize.schedule.forming import Forming, in_order
 from fractalnb.specialize.schedule.rows.lines import line_sources, list_depth, put_lines_first
 from fractalnb.specialize.schedule.rows.stage import RowStage
-from fractalnb.specialize.schedule.rows.work import RowWork, find_work
+from fractalnb.specialize.schedule.rows.work import RowWork, are_alike, find_work
 
 _MOST_EQUATIONS = 24
 # One team does all the work of its row. Past these amounts, spreading it over the GPU is worth another stage.
@@ -61,6 +61,7 @@ def _form_by_lines(forming: Forming, seed: Definition) -> None:
     # The team reads that much for each element of the list anyway, so the stage is no less parallel than its sum.
     members = line_sources(forming, seed, work.amount)
     if any(list_depth(each) > depth for each in members):
+        _share_axes(forming.nest, members, depth)
         put_lines_first(forming.nest, members)
         _claim(forming, members, depth + 1)
 
@@ -126,7 +127,7 @@ def _grow(forming: Forming, seed: Definition, depth: int) -> list[Definition]:
         work = _work(forming, guest, depth)
         if work is None or not is_affordable(work):
             return False
-        return guest.axes[:depth] == seed.axes[:depth] or (cycle is None and _are_alike(guest.axes, seed.axes[:depth]))
+        return guest.axes[:depth] == seed.axes[:depth] or (cycle is None and are_alike(guest.axes, seed.axes[:depth]))
 
     members = [seed] if fits([seed]) else []
     while len(members) < _MOST_EQUATIONS:
@@ -144,16 +145,6 @@ def _grow(forming: Forming, seed: Definition, depth: int) -> list[Definition]:
 
 def _sources(forming: Forming, reader: Definition) -> list[Definition]:
     return [read.detail for read in forming.reads[reader]]
-
-
-def _are_alike(own: Sequence[Axis], rows: Sequence[Axis]) -> bool:
-    values = {axis: algebra.at(other) for axis, other in zip(own, rows, strict=False)}
-    return all(
-        (axis.kind == "leaf") == (other.kind == "leaf")
-        and algebra.substitute(axis.length, values) is other.length
-        and algebra.substitute(axis.capacity, values) is other.capacity
-        for axis, other in zip(own, rows, strict=False)
-    )
 
 
 def _share_axes(nest: Nest, members: Sequence[Definition], depth: int) -> None:

@@ -10,7 +10,7 @@ from fractalnb.ir.nest import Definition, Nest
 from fractalnb.specialize.analysis.axes import outer_leaf_axis
 from fractalnb.specialize.rewrite.reindex import rename_axes
 from fractalnb.specialize.schedule.forming import Forming
-from fractalnb.specialize.schedule.rows.work import find_work
+from fractalnb.specialize.schedule.rows.work import are_alike, find_work
 
 
 def list_depth(definition: Definition) -> int:
@@ -20,7 +20,7 @@ def list_depth(definition: Definition) -> int:
 def line_sources(forming: Forming, seed: Definition, most: int) -> list[Definition]:
     """`seed`, and the equations that only it needs, and of which each of its lines needs only the same line.
 
-    They have the list axes of `seed`, then at most one more, and then the line. None has more work than `most` for one
+    They have the rows of `seed`, then at most one more, and then the line. None has more work than `most` for one
     line of an element of a list.
     """
     depth, members = list_depth(seed), [seed]
@@ -28,17 +28,17 @@ def line_sources(forming: Forming, seed: Definition, most: int) -> list[Definiti
 
     def is_affordable(source: Definition) -> bool:
         place = list_depth(source)
-        if source.axes[:depth] != rows or place > depth + 1 or place == len(source.axes):
+        if not 0 <= place - depth <= 1 or place == len(source.axes) or not are_alike(source.axes, rows):
             return False
         lists, (line, *columns) = source.axes[depth:place], source.axes[place:]
         if line.size != lines or any(axis.kind != "parallel" for axis in lists):
             return False
-        work = find_work(replace(source, axes=(*rows, line, *lists, *columns)), depth + 1)
+        work = find_work(replace(source, axes=(*source.axes[:depth], line, *lists, *columns)), depth + 1)
         return work is not None and work.ragged <= 1 and work.amount <= most
 
     def is_own(reader: Definition, read: Expression) -> bool:
         indices = *read.operands[:depth], read.operands[list_depth(read.detail)]
-        return indices == tuple(map(algebra.at, (*rows, reader.axes[list_depth(reader)])))
+        return indices == tuple(map(algebra.at, (*reader.axes[:depth], reader.axes[list_depth(reader)])))
 
     def may_join(source: Definition) -> bool:
         if source in members or source in forming.stage_of or source.kind not in ("plain", "materialized"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fractalnb.ir import algebra
@@ -49,6 +50,17 @@ class RowWork:
     @property
     def is_flat(self) -> bool:
         return len(self.inner) + bool(self.bound) <= 1
+
+
+def are_alike(own: Sequence[Axis], rows: Sequence[Axis]) -> bool:
+    """Whether the first of an equation's `own` axes have the points of `rows`."""
+    values = {axis: algebra.at(other) for axis, other in zip(own, rows, strict=False)}
+    return all(
+        (axis.kind == "leaf") == (other.kind == "leaf")
+        and algebra.substitute(axis.length, values) is other.length
+        and algebra.substitute(axis.capacity, values) is other.capacity
+        for axis, other in zip(own, rows, strict=False)
+    )
 
 
 def find_work(definition: Definition, depth: int) -> RowWork | None:
