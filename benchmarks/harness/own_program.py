@@ -12,12 +12,12 @@ from fractalnb.check.verify import examine
 from fractalnb.data import tree
 from fractalnb.data.errors import Error
 from fractalnb.data.fractal import FractalTensor
-from fractalnb.ir.chain import ChainKernel
 from fractalnb.runtime.call import Call
 from fractalnb.runtime.engine import with_leaves
 from fractalnb.runtime.explain.traffic import estimate
 from fractalnb.runtime.explain.work import Work
 from fractalnb.runtime.program import Program
+from fractalnb.specialize.schedule.chains.stage import ChainStage
 
 from . import timing
 from .case import Case
@@ -70,7 +70,7 @@ def _operations(program: Program, call: Call) -> Counter[str]:
         work = Work(call, program._options)
         for group in work.plan.groups:
             dtypes = [product.dtype.name for stage in group.kernel.group.stages for product in stage.products]
-            if dtypes and not isinstance(group.kernel, ChainKernel):
+            if dtypes and not isinstance(group.kernel.group.stages[0], ChainStage):
                 tf32 = dtypes[0] == "float32" and program._options.precision == "tf32"
                 found["tf32" if tf32 else dtypes[0]] += estimate(work, group)["flops"]
     return found

@@ -12,7 +12,7 @@
     reduce(x, count)            detail: (kind, the bound Axis); sum, max, min, or search: how many leading `x` are true.
                                 Also serial: a sum that is seldom needed, which no pass rearranges.
     dot(a, b, ...)              detail: a bound Axis for each pair; the sum of all the pairs' products
-    inverse(x, row, column)     that element of the inverse of `I - x`. Only a product graph has it.
+    inverse(x, row, column)     that element of the inverse of `I - x`. Only a staged chain has it.
     order(x, ...)               0, in the index of a read that must come after the writes that the `x` read. No `x` is
                                 evaluated.
 

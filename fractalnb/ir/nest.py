@@ -96,8 +96,8 @@ class HostLoop:
 
 
 @dataclass(eq=False)
-class Graph:
-    """The equations of one `loop` of the program, which a task is to compute on tiles. Rewrites leave them alone."""
+class StagedLoop:
+    """The equations of one `loop` of the program, which are to become a staged chain. Rewrites leave them alone."""
 
     loop: Statement[Type]
     axes: tuple[Axis, ...]  # those of the loop and of the patterns around it
@@ -126,7 +126,7 @@ class Definition:
     wavefront: Axis | None = None  # equations with the same one are scheduled as a single recurrence
     loop: HostLoop | None = None  # of a stacked equation
     holds: Definition | None = None  # the stacked equation whose slices a stack consists of
-    graph: Graph | None = None
+    staged: StagedLoop | None = None
     is_compared: bool = False  # it is materialized only so that all its readers see the very same numbers
     why_stored: str = ""  # from the last pass that refused to keep it on the chip
     follows: tuple[Definition, ...] = ()  # they run first: the steps that fill a stack, or what starts a scan's chunks

@@ -69,7 +69,7 @@ Some attributes change no result, only the gradient or the speed
     transparent                     a `where` passes its whole cotangent on, whichever side it chose
     kept                            its result is kept for the backward pass, though it is cheap
     derived                         a rewrite wrote this loop, whose values are small matrices. The backward pass
-                                    computes them again, and has no guards against NaN. If it says "graph", the tensor
+                                    computes them again, and has no guards against NaN. If it says "staged", the tensor
                                     cores may take its products, so one task can go through its body. If it says
                                     "tiles" or "pieces", it goes through the columns of a reduction over pairs.
     unstored                        the elements of this map are computed where they are read

@@ -197,9 +197,10 @@ class TileKernel:
     name: str
     group: Group
     target: str
-    persistent: bool  # tasks are drawn by ticket and wait for each other
-    fields: dict[str, Variable[Tile]]
-    thread: Variable[Tile]
+    persistent: bool = False  # tasks are drawn by ticket and wait for each other
+    fields: dict[str, Variable[Tile]] = field(default_factory=dict)
+    tabled: dict[Expression, str] = field(default_factory=dict)  # the fields that follow from a cell's points
+    thread: Variable[Tile] = field(default_factory=lambda: Variable(Tile(INDEX), "thread"))
     cell: Variable[Tile] = field(default_factory=lambda: Variable(Tile(INDEX), "cell"))  # its row in the table
     rank: Variable[Tile] = field(default_factory=lambda: Variable(Tile(INDEX), "rank"))  # of a block in its cluster
     panels: Variable[Tile] = field(default_factory=lambda: Variable(Tile(INDEX), "panels"))  # where they start

@@ -20,7 +20,7 @@ from fractalnb.specialize.lower import lists, masks, values
 from fractalnb.specialize.lower.builder import Builder
 from fractalnb.specialize.lower.copies import copied
 from fractalnb.specialize.lower.values import Indices, Value
-from fractalnb.specialize.schedule.chains.operands import place
+from fractalnb.specialize.schedule.chains.streamed.operands import place
 from fractalnb.transform.pairs import gradient
 
 

@@ -20,7 +20,6 @@ from fractalnb.specialize.rewrite.comparisons import materialize_compared
 from fractalnb.specialize.rewrite.concat_reductions import reduce_pieces
 from fractalnb.specialize.rewrite.contractions import find_contractions
 from fractalnb.specialize.rewrite.fuse import drop_dead, forward_copies, fuse_producers
-from fractalnb.specialize.rewrite.graphs import gather_graphs
 from fractalnb.specialize.rewrite.grouped_products import group_products
 from fractalnb.specialize.rewrite.groups import flatten_groups
 from fractalnb.specialize.rewrite.host_loops import make_host_loops
@@ -35,12 +34,13 @@ from fractalnb.specialize.rewrite.products import (
 )
 from fractalnb.specialize.rewrite.repack import repack_operands
 from fractalnb.specialize.rewrite.small_states import split_small_states
+from fractalnb.specialize.rewrite.staged_loops import gather_staged_loops
 from fractalnb.specialize.rewrite.stopping_loops import cut_stopping_loops
 from fractalnb.specialize.rewrite.wavefronts import join_recurrences
 from fractalnb.specialize.schedule.blocked_products import form_blocked_products
-from fractalnb.specialize.schedule.chains.finding import chain_products
+from fractalnb.specialize.schedule.chains.staged.forming import form_staged_chains
+from fractalnb.specialize.schedule.chains.streamed.finding import form_streamed_chains
 from fractalnb.specialize.schedule.forming import Forming
-from fractalnb.specialize.schedule.graphs.stage import form_graphs
 from fractalnb.specialize.schedule.grouping import make_groups
 from fractalnb.specialize.schedule.loops.finding import form_loops
 from fractalnb.specialize.schedule.outer_sums import form_outer_sums
@@ -58,7 +58,7 @@ def gpu_rewrites(schedule: Schedule, target: Target) -> list[Rewrite]:
         (drop_dead, True),
         (flatten_groups, True),
         (forward_copies, schedule.fuse),
-        (gather_graphs, True),
+        (gather_staged_loops, True),
         (group_products, schedule.pack),
         (find_contractions, schedule.pack),
         (materialize_compared, True),
@@ -99,9 +99,9 @@ def cpu_rewrites(schedule: Schedule) -> list[Rewrite]:
 def stage_formers(schedule: Schedule, target: Target) -> list[Callable[[Forming], None]]:
     """The passes that claim equations for stages of their own. The earlier has the first choice."""
     table: list[tuple[Callable[[Forming], None], bool]] = [
-        (form_graphs, True),
+        (form_staged_chains, True),
         (form_outer_sums, True),
-        (chain_products, schedule.fuse and schedule.chains and bool(tensor_instruction(schedule, target))),
+        (form_streamed_chains, schedule.fuse and schedule.chains and bool(tensor_instruction(schedule, target))),
         (form_blocked_products, schedule.fuse and schedule.pack),
         (form_sweeps, schedule.fuse and schedule.sweeps),
         (form_loops, schedule.fuse and schedule.row_stages),

@@ -13,7 +13,7 @@ from fractalnb.ir.tile import TileKernel, Tiling
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.lower.program import lower
 from fractalnb.specialize.pipeline import gpu_rewrites, run_rewrites, run_scheduling
-from fractalnb.specialize.rewrite.graphs import graph_loops
+from fractalnb.specialize.rewrite.staged_loops import derived_loops
 from fractalnb.specialize.schedule.costs.tiling import choose_tilings
 from fractalnb.specialize.schedule.forming import Unfit
 from fractalnb.specialize.tile.kernel import make_kernel
@@ -24,7 +24,7 @@ class Specialization:
 
     def __init__(self, function: Function, schedule: Schedule, target: Target, explain: int | None = None) -> None:
         self.schedule, self.target = schedule, target
-        graphs, refusals = graph_loops(function, schedule, target), []
+        graphs, refusals = derived_loops(function, schedule, target), []
         while True:
             try:
                 self._schedule(lower(function, explain, graphs))

@@ -95,7 +95,7 @@ def test_a_derived_form_is_shown_with_its_program(drawn):
     )
     assert f"Derived forms {form} {found}" in trace and "scan over chunks, which carries float32[64, 64]" in trace
     assert f"Derived forms: {form}: {found}" in plan and "did not apply" not in plan
-    assert derived.startswith(f"# {form}: {found} program gated_deltanet(") and "derived=graph" in derived
+    assert derived.startswith(f"# {form}: {found} program gated_deltanet(") and "derived=staged" in derived
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from fractalnb.ir.printer import format_function
 from fractalnb.isa.targets import TARGETS
 from fractalnb.specialize import pipeline
 from fractalnb.specialize.lower.program import lower
-from fractalnb.specialize.rewrite.graphs import graph_loops
+from fractalnb.specialize.rewrite.staged_loops import derived_loops
 from fractalnb.specialize.schedule.forming import Forming
 from fractalnb.specialize.schedule.grouping import make_groups
 from fractalnb.specialize.schedule.overwriting import assign_overwrites
@@ -178,7 +178,7 @@ def strided_weights(x, w):
 
 
 @example(
-    "chain_products",
+    "form_streamed_chains",
     xs=listed(64, dtype="float16"),
     w=tensor(64, 64, dtype="float16"),
     u=tensor(64, 64, dtype="float16"),
@@ -192,8 +192,8 @@ def two_layers(xs, w, u):
 
 
 @example(
-    "gather_graphs",
-    "form_graphs",
+    "gather_staged_loops",
+    "form_staged_chains",
     **dict.fromkeys(("qs", "ks", "vs"), listed(128, dtype=ml_dtypes.bfloat16)),
     gs=listed(128),
 )
@@ -289,9 +289,9 @@ def before_and_after(name):
     """The lines that describe the pass's example just before it runs, and just after."""
     function, arguments = EXAMPLES[name]
     traced = ft.program(function)._bind(**arguments).function
-    if name.endswith("_graphs"):
+    if "_staged_" in name:
         traced = optimize(traced, DEFAULT)
-    nest = lower(traced, None, graph_loops(traced, DEFAULT, TARGET))
+    nest = lower(traced, None, derived_loops(traced, DEFAULT, TARGET))
     if name == "lower":
         return [line.partition("  #")[0].strip() for line in format_function(traced).splitlines()], equations(nest)
     for rewrite in next((each for each in PIPELINES if name in [own.__name__ for own in each]), PIPELINES[0]):

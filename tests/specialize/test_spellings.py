@@ -107,7 +107,7 @@ def test_attention_layers_in_a_fold_are_fused(layer):
 @pytest.mark.parametrize("loop", ["fold", "inside"])
 def test_a_mixed_model_has_both_its_wavefronts_and_its_fused_attention(loop):
     work = work_on(layers(both, loop, HALF, LONG, depth=2, width=64))
-    assert sum(wavefronts(work)) == 2 * (2 + 130 - 1) and slow(work) == [] and "chain_products" in work.passes
+    assert sum(wavefronts(work)) == 2 * (2 + 130 - 1) and slow(work) == [] and "form_streamed_chains" in work.passes
 
 
 @pytest.mark.parametrize("spelling", ["flattened", "mapped after"])

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, find
-from fractalnb.ir.nest import Definition, Graph
+from fractalnb.ir.nest import Definition, StagedLoop
 from fractalnb.ir.stage import Stage
 
 T = TypeVar("T")
@@ -41,11 +41,11 @@ def sources(definition: Definition) -> list[Definition]:
 
 
 def sources_by_task(definitions: Sequence[Definition]) -> Callable[[Definition], list[Definition]]:
-    """`sources`, and the other equations of the same product graph, since one task computes them all."""
-    graphs: dict[Graph | None, list[Definition]] = {}
+    """`sources`, and the other equations of the same staged chain, since one task computes them all."""
+    chains: dict[StagedLoop | None, list[Definition]] = {}
     for each in definitions:
-        graphs.setdefault(each.graph, []).append(each)
-    return lambda each: [*sources(each), *(graphs[each.graph] if each.graph else ())]
+        chains.setdefault(each.staged, []).append(each)
+    return lambda each: [*sources(each), *(chains[each.staged] if each.staged else ())]
 
 
 def indices_of(read: Expression) -> dict[Axis, Expression]:

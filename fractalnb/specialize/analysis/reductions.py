@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from fractalnb.ir.expression import Axis, Expression, find, subexpressions
+import math
+
+import numpy as np
+
+from fractalnb.ir.expression import Axis, Expression, dtype_range, find, is_exact, subexpressions
 from fractalnb.specialize.analysis.addresses import address, stride_along
 
 COMBINE = {"sum": "add", "serial": "add", "max": "maximum", "min": "minimum"}
 # Under this many terms, pooling them costs more than it saves.
 _FEWEST_POOLED = 8
+
+
+def identity(kind: str, dtype: np.dtype) -> float:
+    if kind in ("sum", "serial"):
+        return 0
+    low, high = dtype_range(dtype) if is_exact(dtype) else (-math.inf, math.inf)
+    return low if kind == "max" else high
 
 
 def is_plain(body: Expression) -> bool:

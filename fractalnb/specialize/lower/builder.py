@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import INDEX, LARGEST_INDEX, Axis, Expression, closure, is_exact
-from fractalnb.ir.nest import Check, Definition, Graph, Input, Nest, Size, Table
+from fractalnb.ir.nest import Check, Definition, Input, Nest, Size, StagedLoop, Table
 from fractalnb.ir.program import Function, Level, Type
 from fractalnb.ir.skeleton import Statement
 from fractalnb.specialize.analysis.axes import leaf_axes, leaf_indices, new_axis
@@ -30,7 +30,7 @@ class Builder:
         self.position: tuple[Expression, ...] = ()
         self._order: tuple[int, ...] = ()
         self._clock = itertools.count()
-        self.graph: Graph | None = None  # whose loop's body is being lowered
+        self.staged: StagedLoop | None = None  # whose loop's body is being lowered
         self.unstored: set[Axis] = set()  # those of the maps that are so marked
         self._defined: dict[Expression, Definition] = {}
 
@@ -51,8 +51,8 @@ class Builder:
         self.axes, self.position, self.statement, self._order = outside
 
     def add(self, definition: Definition) -> Definition:
-        if self.graph and self.graph.axes[-1] in definition.axes and definition.kind != "alarm":
-            definition.graph = self.graph
+        if self.staged and self.staged.axes[-1] in definition.axes and definition.kind != "alarm":
+            definition.staged = self.staged
         self.nest.definitions.append(definition)
         return definition
 
@@ -65,8 +65,8 @@ class Builder:
         if body not in self._defined:
             limits = (body.low, body.high) if is_exact(body.dtype) else None
             axes = closure(body.axes)
-            if self.graph and self.graph.axes[-1] in axes:  # one task computes it with the rest, at each step
-                axes = closure([*axes, *(axis for axis in self.graph.axes if axis.kind == "sequential")])
+            if self.staged and self.staged.axes[-1] in axes:  # one task computes it with the rest, at each step
+                axes = closure([*axes, *(axis for axis in self.staged.axes if axis.kind == "sequential")])
             definition = Definition(name or self.name, axes, body, self.statement.location, limits=limits)
             definition.bound = body if body.dtype == INDEX else None
             self._defined[body] = self.add(definition)

@@ -1,4 +1,4 @@
-"""The operations that only rewrites write, and the loops whose bodies can become product graphs."""
+"""The operations that only rewrites write, and the loops whose bodies can become staged chains."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _blocks(builder: Builder, statement: Statement[Type], operands: Sequence[Val
 
 
 def _unblock(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
-    """Stored, so that its readers find their rows in order. A product graph stores its tiles straight there."""
+    """Stored, so that its readers find their rows in order. A staged chain stores its tiles straight there."""
     (blocks, like), type, shape = operands, statement.operands[0].type, statement.results[0].type.shape
     outer, axis = type.depth - 1, builder.axis("token", "parallel", like.length)
     place, indices = _directed(statement, algebra.at(axis), axis.length), builder.indices(shape)
@@ -55,7 +55,7 @@ def _unblock(builder: Builder, statement: Statement[Type], operands: Sequence[Va
 
 
 def _inverted(builder: Builder, statement: Statement[Type], operands: Sequence[Value]) -> Value:
-    if builder.graph is None:
+    if builder.staged is None:
         return operands[0]
     type = statement.results[0].type
     row, column = indices = builder.indices(type.shape)

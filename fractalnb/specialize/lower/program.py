@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression
-from fractalnb.ir.nest import Check, Definition, Graph, Nest, Note, Result
+from fractalnb.ir.nest import Check, Definition, Nest, Note, Result, StagedLoop
 from fractalnb.ir.operation import OPERATIONS
 from fractalnb.ir.pointwise import POINTWISE
 from fractalnb.ir.program import Function, Type
@@ -42,11 +42,11 @@ _VIEWS = {
 }
 
 
-def lower(function: Function, explain: int | None = None, graphs: Collection[Statement[Type]] = ()) -> Nest:
+def lower(function: Function, explain: int | None = None, derived: Collection[Statement[Type]] = ()) -> Nest:
     """Turn a traced program into equations. A pattern becomes an axis, and a state becomes a read of the step before.
 
     With `explain`, the nest instead computes that check's verdict, numbers and position at each of its points. From
-    these the host writes the error message. The equations of the loops `graphs` are marked to become product graphs.
+    these the host writes the error message. The equations of the loops `derived` are marked to become staged chains.
 
     Before:
         %2: float32, %3: list of float32 = scan(%1, xs, states=1, reverse=False)
@@ -59,7 +59,7 @@ def lower(function: Function, explain: int | None = None, graphs: Collection[Sta
         s.2[x_step] = s[x_step]
         result[result_i] = s[result_i]
     """
-    lowering = _Lowering(function, graphs)
+    lowering = _Lowering(function, derived)
     builder, body = lowering.builder, function.body
     arguments = [builder.input(parameter.name, parameter.type) for parameter in body.parameters]
     builder.nest.early_results = function.early_results
@@ -73,8 +73,8 @@ def lower(function: Function, explain: int | None = None, graphs: Collection[Sta
 
 
 class _Lowering:
-    def __init__(self, function: Function, graphs: Collection[Statement[Type]]) -> None:
-        self.builder, self._graphs = Builder(function), graphs
+    def __init__(self, function: Function, derived: Collection[Statement[Type]]) -> None:
+        self.builder, self._derived = Builder(function), derived
         self._values: dict[Variable[Type], Value] = {}
         self._copies = values_to_copy(function)
         self._uses, self._in_place = Uses(function), dict[Statement[Type], UpdatedState]()
@@ -121,15 +121,15 @@ class _Lowering:
 
     @contextlib.contextmanager
     def _marking(self, loop: Statement[Type]) -> Iterator[None]:
-        outside = self.builder.graph
-        kind = loop.attributes["derived"] if loop in self._graphs else None
-        self.builder.graph = Graph(loop, self.builder.axes) if kind == "graph" else outside
+        outside = self.builder.staged
+        kind = loop.attributes["derived"] if loop in self._derived else None
+        self.builder.staged = StagedLoop(loop, self.builder.axes) if kind == "staged" else outside
         if kind in ("tiles", "pieces"):
             self.builder.nest.pair_loops[self.builder.axes[-1]] = loop
         if loop.attributes.get("unstored"):
             self.builder.unstored.add(self.builder.axes[-1])
         yield
-        self.builder.graph = outside
+        self.builder.staged = outside
 
     def _map(self, statement: Statement[Type], lists: list[Value]) -> list[Value]:
         (body,) = statement.regions
@@ -164,7 +164,7 @@ class _Lowering:
                 state.close(operand, result)
             if stopping:
                 stopping.close(results[count].number, states)
-            is_pieces = statement.attributes.get("derived") == "pieces" and statement in self._graphs
+            is_pieces = statement.attributes.get("derived") == "pieces" and statement in self._derived
             builder.nest.host_axes += [axis] * ("on_host" in statement.attributes or is_pieces)
             if statement.attributes.get("on_host") == "pieces" or is_pieces:
                 results[count:] = self._kept_by_each_step(body, states, results[count:])

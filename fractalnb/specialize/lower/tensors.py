@@ -113,7 +113,7 @@ def _dot(builder: Builder, statement: Statement[Type], operands: Sequence[Value]
         factors = operands[0].element([*batch, row, inner]), operands[1].element([*batch, inner, column])
         return algebra.pointwise("multiply", *(algebra.cast(each, statement.results[0].type.dtype) for each in factors))
 
-    if builder.graph and statement.operands[0].type.dtype == FLOAT32:
+    if builder.staged and statement.operands[0].type.dtype == FLOAT32:
         return builder.computed(shape, _in_pieces(builder, statement, operands))
     if depth == 1:  # an outer product, which its readers can then compute in place
         return builder.computed(shape, term(algebra.ZERO))

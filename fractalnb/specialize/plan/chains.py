@@ -1,4 +1,4 @@
-"""The tasks of a chain, for one set of lengths: only the tiles that exist, shared out evenly among the blocks."""
+"""The tasks of a streamed chain, for one set of lengths: the tiles that exist, shared out evenly among the blocks."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import math
 
 import numpy as np
 
-from fractalnb.ir.chain import ChainKernel
 from fractalnb.ir.plan import GroupPlan, Launch
 from fractalnb.ir.tile import TileKernel
 from fractalnb.specialize.plan.cells import fill_parameters
 from fractalnb.specialize.plan.lengths import Lengths, expand, require_addressable
+from fractalnb.specialize.schedule.chains.stage import StreamedChainStage
 
 # Tasks are reordered only within this many turns of the grid, so that those that share operands still meet in L2.
 _SORTED_TURNS = 2
 
 
-def plan_chain(kernel: TileKernel, lengths: Lengths, processors: int) -> GroupPlan:
-    assert isinstance(kernel, ChainKernel)
-    axis_map, shape = kernel.chain.axis_map, kernel.shape
+def plan_chain(kernel: TileKernel, stage: StreamedChainStage, lengths: Lengths, processors: int) -> GroupPlan:
+    axis_map, shape = stage.chain.axis_map, stage.shape
     points, count = lengths.points(axis_map.points)
     firsts = np.arange(count + 1)
     for level in range(len(axis_map.rows)):

@@ -20,7 +20,7 @@ from fractalnb.specialize.plan.lengths import Lengths, require_addressable, star
 from fractalnb.specialize.plan.loops import choose_variant, count_steps
 from fractalnb.specialize.plan.rows import choose_row_class
 from fractalnb.specialize.plan.wavefront import Wavefront
-from fractalnb.specialize.schedule.chains.stage import ChainStage
+from fractalnb.specialize.schedule.chains.stage import StreamedChainStage
 from fractalnb.specialize.schedule.costs.tiling import row_class
 from fractalnb.specialize.schedule.loops.stage import LoopStage
 from fractalnb.specialize.schedule.rows.stage import RowStage
@@ -67,14 +67,14 @@ class Planner:
         return Plan(list(groups.values()), elements, offsets, max([1, *chains.values()]))
 
     def _plan_group(self, lengths: Lengths, group: Group, clustered: bool | None) -> GroupPlan:
-        if isinstance(group.stages[0], ChainStage):
-            return plan_chain(self.specialization.kernel(group, 0), lengths, self.processors)
+        if isinstance(first := group.stages[0], StreamedChainStage):
+            return plan_chain(self.specialization.kernel(group, 0), first, lengths, self.processors)
         by_axes = {stage.rows: stage for stage in group.stages}
         shared = {axes: Rows(lengths, group, stage) for axes, stage in by_axes.items()}
         rows = {stage: shared[stage.rows] for stage in group.stages}
         leading = [stage for stage in group.stages if stage.products] or group.stages
         rows_class = row_class(max(rows[each].count * each.line_count for each in leading))
-        if isinstance(first := group.stages[0], LoopStage):
+        if isinstance(first, LoopStage):
             rows_class = choose_variant(lengths, first, rows[first].count, self.processors)
         elif isinstance(first, RowStage) and not group.has_waits:
             rows_class = choose_row_class(lengths, first, rows[first].count * first.line_count, self.processors)

@@ -22,7 +22,7 @@ from fractalnb.ir.tile import ParameterSource, RowColumn
 from fractalnb.specialize.plan.clusters import keep_step
 from fractalnb.specialize.plan.lengths import Lengths, argument_of, starts_of
 from fractalnb.specialize.plan.planner import Planner
-from fractalnb.specialize.schedule.chains.stage import ChainStage
+from fractalnb.specialize.schedule.chains.stage import StreamedChainStage
 from fractalnb.specialize.schedule.costs.tiling import ROW_CLASSES
 
 _BASES_KEPT = 8
@@ -219,7 +219,7 @@ class _BaseGroup:
         self.cell_rows, self.fewest, self.most = 0, 1, (1 << 31) - 1
         self._most_blocks = processors * kernel.blocks_per_processor if kernel.pipeline else 1 << 31
         self._column, self._width, self._over_leaves = 0, len(kernel.fields), False
-        if isinstance(group.stages[0], ChainStage):
+        if isinstance(group.stages[0], StreamedChainStage):
             raise _Unrevisable
         if any(analysis.varies((*stage.points, *stage.rows, *stage.loops)) for stage in group.stages):
             self._column = list(kernel.fields).index("row_count")

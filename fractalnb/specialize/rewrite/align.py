@@ -27,7 +27,7 @@ def align_axes(nest: Nest) -> None:
         exp[w_step, x_step] = exp(h[w_step, x_step])
     """
     cycles = recurrences(nest.definitions)
-    movable = [each for each in nest.definitions if each in cycles and not each.graph and is_movable(each)]
+    movable = [each for each in nest.definitions if each in cycles and not each.staged and is_movable(each)]
     # One that has moved into a loop can draw in those that come before it and read it a layer later.
     while True:
         before = _loop_count(movable)

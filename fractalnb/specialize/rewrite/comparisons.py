@@ -26,14 +26,14 @@ def materialize_compared(nest: Nest) -> None:
     After:
         materialized y[column] = exp(x[column])
     """
-    pairs = (pair for each in nest.definitions if not each.graph for pair in _compared(each.body))
+    pairs = (pair for each in nest.definitions if not each.staged for pair in _compared(each.body))
     shared = {each for left, right in pairs for each in _origins(left) & _origins(right)}
     # A state is never fused anyway.
     states = {read.detail for each in nest.definitions for read in reads(each) if is_carried(read)}
     for definition in [
         each
         for each in nest.definitions
-        if each in shared and each.kind != "external" and not (each.graph or each.scatters)
+        if each in shared and each.kind != "external" and not (each.staged or each.scatters)
     ]:
         if definition.dtype in HALVES:
             precise = replace(definition, kind="plain")

@@ -27,7 +27,7 @@ def find_contractions(nest: Nest) -> None:
         dot[x_index, column] = dot(k < 16: xs[x_index, k], w[column, k])
     """
     _transpose(nest, [each for each in nest.definitions if _is_sideways(each)])
-    for definition in (each for each in nest.definitions if not each.graph):
+    for definition in (each for each in nest.definitions if not each.staged):
         if _has_static_list_for_columns(definition):
             _make_leaf(nest, definition)
         columns = [axis for axis in definition.axes[-1:] if axis.kind == "leaf"]

@@ -24,7 +24,7 @@ from fractalnb.specialize.rewrite.reindex import substituted
 
 
 def cycles_of(nest: Nest) -> list[list[Definition]]:
-    """The equations of each recurrence, with all the others of the product graphs that it passes through."""
+    """The equations of each recurrence, with all the others of the staged chains that it passes through."""
     cycles = recurrences(nest.definitions)
     found = components(nest.definitions, sources_by_task(nest.definitions))
     return [members for members in found if any(each in cycles for each in members)]
@@ -84,9 +84,9 @@ class _Cut:
         for old, new in body.items():
             new.axes = self._axes(old.axes)
             new.kind = "materialized" if old.kind == "stacked" else old.kind
-            if new.graph:
-                new.graph.axes = self._axes(new.graph.axes)
-                new.graph.inner = new.graph.inner and self._renamed.get(new.graph.inner, new.graph.inner)
+            if new.staged:
+                new.staged.axes = self._axes(new.staged.axes)
+                new.staged.inner = new.staged.inner and self._renamed.get(new.staged.inner, new.staged.inner)
         for axis in changed:
             self._renamed[axis].length = self._length(axis)
         for old, new in body.items():

@@ -84,7 +84,7 @@ def fuse_producers(nest: Nest) -> None:
     for definition in nest.definitions[::-1]:
         if definition.kind == "plain":
             uses = [use for reader in fuser.readers[definition] for use in _uses(reader, definition)]
-            if any(use.reader.graph for use in uses):
+            if any(use.reader.staged for use in uses):
                 definition.why_stored = "a task fetches it as a tile"
                 continue
             definition.why_stored = _against_fusing(definition, uses) or fuser.inline(definition)

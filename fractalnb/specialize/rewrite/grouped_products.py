@@ -47,7 +47,7 @@ def group_products(nest: Nest) -> None:
     layouts: dict[object, _Blocks] = {}
     blocked: dict[Definition, tuple[_Blocks, Definition]] = {}
     for definition in list(nest.definitions):
-        if definition.kind not in ("plain", "materialized") or definition.graph or definition.scatters:
+        if definition.kind not in ("plain", "materialized") or definition.staged or definition.scatters:
             continue
         if found := _chosen_product(nest, definition, definition in cycles):
             product, choice, rows, outer = found

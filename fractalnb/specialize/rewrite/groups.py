@@ -50,7 +50,7 @@ def flatten_groups(nest: Nest) -> None:
     for definition in list(nest.definitions):
         if definition in fixed or definition.kind not in ("plain", "materialized", "alarm") or definition.scatters:
             continue
-        for axis in () if definition.graph else definition.axes[::-1]:
+        for axis in () if definition.staged else definition.axes[::-1]:
             flat = flats[axis] = flats[axis] if axis in flats else _flat(nest, definition, axis)
             if flat and flat.fits(definition):
                 moved[definition] = flat, definition.axes

@@ -74,7 +74,7 @@ def _are_layers_over_lists(members: Sequence[Definition], loop: Axis) -> bool:
 def _needs_the_host(definition: Definition, loop: Axis) -> bool:
     if definition.body.operation == "permute" and definition.axes[0] is loop:
         return definition.axes[-2].kind == "sequential" and len(definition.axes) > 2  # a step sorts one long list
-    return loop is not definition.graph.axes[-1] if definition.graph else _multiplies_elements(definition, loop)
+    return loop is not definition.staged.axes[-1] if definition.staged else _multiplies_elements(definition, loop)
 
 
 def _outer_loop(definition: Definition) -> Axis | None:
@@ -105,7 +105,7 @@ def _are_layers_of_scans(members: Sequence[Definition], loop: Axis) -> bool:
     if not any(loop in weight_axes(product) for product in find("dot", *(each.body for each in members))):
         return False
     inner = [unit for unit in components(members, needs) if len(unit) > 1 or unit[0] in needs(unit[0])]
-    return bool(inner) and not any(each.graph or find("dot", each.body) for unit in inner for each in unit)
+    return bool(inner) and not any(each.staged or find("dot", each.body) for unit in inner for each in unit)
 
 
 def _multiplies_elements(definition: Definition, loop: Axis) -> bool:

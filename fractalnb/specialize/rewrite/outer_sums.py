@@ -88,7 +88,7 @@ def join_outer_products(nest: Nest, among: Sequence[Definition] | None = None) -
         sides = [axis.size or 0 for axis in definition.axes if axis.kind == "leaf"][-2:]
         if len(sides) < 2 or min(sides) < _SMALLEST_SIDE or definition.body.operation != "reduce":
             continue
-        plain = all(axis.capacity is axis.length for axis in definition.axes) and not definition.graph
+        plain = all(axis.capacity is axis.length for axis in definition.axes) and not definition.staged
         if not plain or definition.kind == "outer" or definition in cycles or _is_unread(definition, readers):
             continue
         try:

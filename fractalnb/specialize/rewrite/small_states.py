@@ -45,7 +45,7 @@ def split_small_states(nest: Nest) -> None:
 def _small_axes(members: Sequence[Definition]) -> dict[Definition, list[Axis]]:
     """For each member, the axes along which its elements meet; nothing unless those make a small state."""
     if any(
-        each.graph or each.loop or (each.limits and each.kind != "plain") or find("dot", each.body) for each in members
+        each.staged or each.loop or (each.limits and each.kind != "plain") or find("dot", each.body) for each in members
     ):
         return {}
     if any(each.scatters for each in members):

@@ -74,7 +74,7 @@ def is_movable(definition: Definition) -> bool:
     stored = (
         definition.kind == "materialized"
         and not is_exact(definition.dtype)
-        and not (definition.graph or definition.scatters)
+        and not (definition.staged or definition.scatters)
     )
     return definition.kind == "plain" or stored
 

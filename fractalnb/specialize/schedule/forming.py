@@ -118,6 +118,9 @@ class Forming:
         together = self.stage_of[definition].definitions if definition in self.stage_of else [definition]
         return [read for each in together for read in self.reads[each]]
 
+    def reads_among(self, members: Collection[Definition]) -> frozenset[Expression]:
+        return frozenset(read for each in members for read in self.reads[each] if read.detail in members)
+
     def claim(self, stage: FormedStage) -> None:
         """Take the stage's equations, which its pass may have rewritten, and mark the private ones."""
         for member in stage.definitions:

@@ -13,7 +13,7 @@ from fractalnb.ir.nest import Buffer, Definition
 from fractalnb.ir.stage import Group, Stage
 from fractalnb.specialize.analysis.addresses import leaf_sizes
 from fractalnb.specialize.analysis.dependence import reachable, stage_reads
-from fractalnb.specialize.schedule.chains.stage import ChainStage
+from fractalnb.specialize.schedule.chains.stage import StreamedChainStage
 from fractalnb.specialize.schedule.forming import FormedStage
 
 
@@ -29,8 +29,8 @@ def assign_overwrites(groups: list[Group]) -> None:
     After:
         z: stored over dot
     """
-    # A chain has chosen its copies by the order in which its operands lie.
-    chains = (stage for group in groups for stage in group.stages if isinstance(stage, ChainStage))
+    # A streamed chain has chosen its copies by the order in which its operands lie.
+    chains = (stage for group in groups for stage in group.stages if isinstance(stage, StreamedChainStage))
     settled = {read.detail for stage in chains for read in stage_reads(stage)}
     later: dict[Buffer, set[tuple[Stage, Expression]]] = defaultdict(set)  # the reads from this group on
     loops = {each: group.loop for group in groups for each in group.definitions}

@@ -21,7 +21,7 @@ def copied_from(definition: Definition) -> Definition | None:
     """The equation whose elements it only picks."""
     body, exact = definition.body, all(axis.length is axis.capacity for axis in definition.axes)
     picks = body.operation == "read" and all(index.planned for index in body.operands)
-    return body.detail if picks and exact and isinstance(body.detail, Definition) and not definition.graph else None
+    return body.detail if picks and exact and isinstance(body.detail, Definition) and not definition.staged else None
 
 
 def shorten_copies(forming: Forming, is_tile: Callable[[Definition], bool]) -> None:
@@ -43,7 +43,7 @@ def finish_in_tiles(nest: Nest, tiles: set[Definition]) -> None:
         is_copy = part.operation == "read" and isinstance(part.detail, Definition) and copied_from(part.detail) in tiles
         return instantiate(part.detail.body, indices_of(part)) if is_copy else part
 
-    for reader in [each for each in nest.definitions if each.kind in ("plain", "result") and not each.graph]:
+    for reader in [each for each in nest.definitions if each.kind in ("plain", "result") and not each.staged]:
         body = algebra.rewrite(reader.body, direct, {})
         is_work = body is not reader.body and body.operation != "read" and not (body.reduces or find("dot", body))
         if is_work and (found := _on_tiles(nest, reader, body, tiles)):
@@ -74,7 +74,7 @@ def _on_tiles(nest: Nest, reader: Definition, body: Expression, tiles: set[Defin
 def inverse_of(copy: Definition, indices: Sequence[Expression]) -> tuple[Expression, Expression] | None:
     """The read of the element of `copy` whose body reads these `indices`, and the condition for there to be one."""
     source = copy.body
-    # The copy's axes may also be the graph's, so the given indices are put in last.
+    # The copy's axes may also be the chain's, so the given indices are put in last.
     counts = [algebra.constant(min(each.high + 1, LARGEST_INDEX)) for each in indices]
     given = [Axis("given", -1, "parallel", count, count) for count in counts]
     equations = list(zip(source.operands, map(algebra.at, given), strict=True))

@@ -15,7 +15,7 @@ Factor = Value | Callable[[int], Value]
 
 
 @dataclass(frozen=True)
-class Factors:
+class Pair:
     left: Factor
     right: Factor
     slices: int  # of the depth, each as deep as one instruction
@@ -36,7 +36,7 @@ def dot(builder: TileBuilder, total: Value | Tile, left: Value, right: Value, dt
 
 
 def start_product(
-    builder: TileBuilder, instruction: str, total: Value | Tile, pairs: Iterable[Factors], name: str
+    builder: TileBuilder, instruction: str, total: Value | Tile, pairs: Iterable[Pair], name: str
 ) -> Value:
     """Add the products of all the pairs to `total`, or to zeros of that type. `finish_product` gives the result."""
     if instruction == "wgmma":

@@ -18,7 +18,6 @@ from fractalnb.ir.expression import (
     Axis,
     Expression,
     closure,
-    dtype_range,
     is_exact,
     node,
 )
@@ -30,7 +29,7 @@ from fractalnb.ir.tile import ParameterSource, Tile, TileKernel, in_registers
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES, address, aligned_run
 from fractalnb.specialize.analysis.dependence import is_in_place
 from fractalnb.specialize.analysis.operands import is_half
-from fractalnb.specialize.analysis.reductions import COMBINE
+from fractalnb.specialize.analysis.reductions import COMBINE, identity
 from fractalnb.specialize.tile.builder import TileBuilder, Value, broadcast
 from fractalnb.specialize.tile.control import Control
 
@@ -330,10 +329,3 @@ def _certain_lookups(expression: Expression) -> list[Expression]:
         return [expression]
     parts = [address(expression)] if expression.operation == "read" else expression.operands
     return [] if expression.reduces else [lookup for part in parts for lookup in _certain_lookups(part)]
-
-
-def identity(kind: str, dtype: np.dtype) -> float:
-    if kind in ("sum", "serial"):
-        return 0
-    low, high = dtype_range(dtype) if is_exact(dtype) else (-math.inf, math.inf)
-    return low if kind == "max" else high

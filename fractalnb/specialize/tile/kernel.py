@@ -13,21 +13,20 @@ from fractalnb.ir.tile import Tile, TileKernel, TileStage, Tiling, record_fields
 from fractalnb.ir.tile_verifier import verify_kernel
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.products import weight_axes
-from fractalnb.specialize.schedule.chains.stage import ChainStage
+from fractalnb.specialize.schedule.chains.stage import StagedChainStage, StreamedChainStage
 from fractalnb.specialize.schedule.costs.fma import SharedTiles, shared_tiles
 from fractalnb.specialize.schedule.costs.tiling import choose_tilings
 from fractalnb.specialize.schedule.costs.wgmma import make_pipeline
 from fractalnb.specialize.schedule.forming import FormedStage
-from fractalnb.specialize.schedule.graphs.stage import GraphStage
 from fractalnb.specialize.schedule.loops.stage import LoopStage
 from fractalnb.specialize.schedule.outer_sums import OuterStage
 from fractalnb.specialize.schedule.rows.stage import RowStage
 from fractalnb.specialize.schedule.sources import early_waits, list_sources
 from fractalnb.specialize.schedule.sweeps import SweepStage
-from fractalnb.specialize.tile.chains.kernel import lower_chain_kernel
+from fractalnb.specialize.tile.chains.staged.lowering import StagedLowering
+from fractalnb.specialize.tile.chains.streamed.kernel import lower_streamed
 from fractalnb.specialize.tile.elements import lower_elements
 from fractalnb.specialize.tile.evaluation import Task
-from fractalnb.specialize.tile.graphs.lowering import lower_graph
 from fractalnb.specialize.tile.loops.lowering import lower_loop
 from fractalnb.specialize.tile.outer_sums.lowering import OuterByFma, OuterByMma, OuterLowering
 from fractalnb.specialize.tile.outer_sums.wgmma import OuterByWgmma
@@ -50,8 +49,9 @@ _OUTER_SUMS: dict[str, type[OuterLowering]] = {"fma": OuterByFma, "mma": OuterBy
 def make_kernel(
     nest: Nest, group: Group, name: str, rows_class: int, schedule: Schedule, target: Target, blocks: int = 1
 ) -> TileKernel:
-    if isinstance(group.stages[0], ChainStage):
-        loop = lower_chain_kernel(nest, group, name, schedule, target)
+    if isinstance(stage := group.stages[0], StreamedChainStage):
+        kernel = TileKernel(name, group, target.name)
+        loop = lower_streamed(nest, kernel, stage, stage.tiling(group, rows_class, schedule, target))
     else:
         loop = _lower_stages(nest, group, name, rows_class, schedule, target, blocks)
         start_early(loop.kernel)
@@ -96,7 +96,7 @@ def _empty_kernel(
     first = tilings[group.stages[0]]
     fields = {field: Variable(Tile(INDEX), field) for field in record_fields(group, first.batched_cells > 1)}
     persistent = group.has_waits and schedule.launch != "stepped"
-    kernel = TileKernel(name, group, target.name, persistent, fields, Variable(Tile(INDEX), "thread"))
+    kernel = TileKernel(name, group, target.name, persistent, fields)
     kernel.batched_cells, kernel.batched_cell_rows = first.batched_cells, first.cell_rows
     kernel.cluster, kernel.uneven = first.blocks, uneven_axis(group)
     kernel.grain = math.gcd(*(tiling.column_tiles for tiling in tilings.values())) or 1
@@ -119,8 +119,8 @@ def _lower(task: Task, tiling: Tiling, tiles: SharedTiles) -> Block[Tile]:
             return lower_rows(task, tiling, stage)
         case SweepStage() as stage, _:
             return lower_sweep(task, tiling, stage)
-        case GraphStage() as stage, _:
-            return lower_graph(task, stage)
+        case StagedChainStage() as stage, _:
+            return StagedLowering(task, stage).lower()
         case OuterStage() as stage, instruction:
             return _OUTER_SUMS[instruction](task, tiling, stage.sum).lower()
         case _, "mma":

@@ -12,6 +12,7 @@ from fractalnb.ir.tile import Tile, Tiling
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES
 from fractalnb.specialize.schedule.costs.panels import SIDE, SLICE_BYTES, Panel
 from fractalnb.specialize.tile.builder import Value
+from fractalnb.specialize.tile.control import Control
 from fractalnb.specialize.tile.dots import dot
 from fractalnb.specialize.tile.evaluation import Evaluator, Task, held
 from fractalnb.specialize.tile.placement import named, ramp
@@ -27,6 +28,12 @@ class Streamed:
     first: Expression
     count: int
     find: Callable[[Expression], Copies]  # for a given step. One beyond the last reads nothing
+
+
+def await_copies(code: Control) -> None:
+    """All those of this thread."""
+    code.call("copy_commit")
+    code.call("copy_wait", 0)
 
 
 class Panels:
@@ -64,11 +71,6 @@ class Panels:
         rows = self._plain(algebra.affine([(own, 1), (place, 1), (steps, 1), (start, 1)]))
         words = Tile(INDEX, (count // 8, 2))
         return self._builder.call("load_matrices", [rows], words, int(not panel.depth_contiguous), int(right))
-
-    def await_all(self) -> None:
-        """This thread's copies."""
-        self._code.call("copy_commit")
-        self._code.call("copy_wait", 0)
 
     def multiply(
         self,

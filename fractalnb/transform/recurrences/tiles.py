@@ -103,5 +103,5 @@ def scan_tiles(function: Callable[[Any, Any], Any], lists: Any, initial: Any, pr
 
 
 def _marked(results: Any, precision: Precision) -> Any:
-    current().scopes[-1].block.statements[-1].attributes["derived"] = "graph" if precision.is_half else "plain"
+    current().scopes[-1].block.statements[-1].attributes["derived"] = "staged" if precision.is_half else "plain"
     return results

@@ -86,7 +86,7 @@ def sparse_by_hand(queries, keys, values, seen):
 def test_gathered_blocks_are_read_in_place(width, device, target):
     _, given = sample("bigbird", length=96, width=width, random=1, dtype="float16")
     work = checked((sparse_by_hand, given), device, target=target)
-    assert "chain_products" in work.passes
+    assert "form_streamed_chains" in work.passes
     assert (
         sum(count for buffer, count in work.plan.elements.items() if buffer in work.nest.definitions) < 3 * 96 * width
     )

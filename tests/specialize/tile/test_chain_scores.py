@@ -5,8 +5,9 @@ import pytest
 from specialize_helpers import checked, drawn, sample, work_on
 
 import fractalnb as ft
-from fractalnb.ir.chain import ChainKernel, Masking
+from fractalnb.ir.chain import Masking
 from fractalnb.ir.skeleton import walk
+from fractalnb.specialize.schedule.chains.stage import ChainStage
 from fractalnb.testing import Random
 
 HIDDEN = -np.inf
@@ -36,14 +37,14 @@ def attention(change, block=24, dtype="float16", scale=1.0):
     return drawn(program, {name: Random(dtype, (block, 16), 4, scale=0.5) for name in ("qs", "ks", "vs")})
 
 
-def chain_kernel(work):
-    (kernel,) = (group.kernel for group in work.plan.groups if isinstance(group.kernel, ChainKernel))
-    return kernel
+def chains(work):
+    return [each for group in work.plan.groups for each in group.kernel.stages if isinstance(each.stage, ChainStage)]
 
 
 def votes_in_a_round(work):
     """Each is a branch that a warp takes only if it must."""
-    (loop,) = (each for each in walk(chain_kernel(work).stages[0].compute) if each.operation == "loop")
+    (chain,) = chains(work)
+    (loop,) = (each for each in walk(chain.compute) if each.operation == "loop")
     return [statement.attributes.get("name") for statement in walk(loop.regions[0])].count("any_in_warp")
 
 
@@ -85,9 +86,8 @@ def test_a_mask_over_other_work(fill, block, device):
 )
 def test_the_samples_mask_only_the_tiles_that_need_it(name, settings):
     work = work_on(sample(name, dtype="float16", **settings))
-    chains = [group.kernel for group in work.plan.groups if isinstance(group.kernel, ChainKernel)]
-    (kernel,) = (each for each in chains if any(isinstance(step, Masking) for step in each.chain.steps))
-    amended = [each for each in walk(kernel.stages[0].compute) if each.operation == "amend"]
+    (chain,) = (each for each in chains(work) if any(isinstance(step, Masking) for step in each.stage.chain.steps))
+    amended = [each for each in walk(chain.compute) if each.operation == "amend"]
     innermost = [each for each in amended if not any(inner in amended for inner in walk(each.regions[0]))]
     assert any(inner.attributes.get("name") == "where" for each in innermost for inner in walk(each.regions[0]))
 

@@ -60,4 +60,4 @@ def test_a_training_step_goes_through_the_chunks_once_each_way(mixed, backend, t
     (function,) = set(functions)  # one function, which pauses between its passes
     derived = pipeline.optimize(function, ft.Schedule())
     scans = [each.attributes["derived"] for each in walk(derived.body) if each.operation == "scan"]
-    assert scans == ["graph" if mixed else "plain"] * 2
+    assert scans == ["staged" if mixed else "plain"] * 2

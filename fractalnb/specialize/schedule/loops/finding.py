@@ -83,7 +83,7 @@ def _form(forming: Forming, among: Sequence[Definition], may_cut: bool) -> None:
 
 def _is_free(forming: Forming, unit: Sequence[Definition]) -> bool:
     return not any(
-        each in forming.stage_of or each.wavefront or each.graph or each.kind in ("alarm", "outer") for each in unit
+        each in forming.stage_of or each.wavefront or each.staged or each.kind in ("alarm", "outer") for each in unit
     )
 
 

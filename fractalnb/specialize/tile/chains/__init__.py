@@ -1,1 +1,1 @@
-"""A `ChainStage` goes in, and the tile IR of the kernel that it has to itself comes out."""
+"""A `ChainStage` goes in, and tile IR comes out. `streamed` and `staged` bring the operands to the tensor cores."""

@@ -1,95 +1,188 @@
-"""A chain as tile IR, step by step. Only `Products` knows which instruction multiplies."""
+"""A chain as tile IR: its steps, its loop and its stores."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import Exponential, LoopPass, Masking, Product, Reduction, State, Step, Store, steps_in
-from fractalnb.ir.expression import BOOL
+from fractalnb.ir.chain import Exponential, Factors, LoopPass, Masking, Product, Reduction, State, Step, Store
+from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import SLICE, Tile
 from fractalnb.specialize.analysis.addresses import address
-from fractalnb.specialize.analysis.operands import is_zero
+from fractalnb.specialize.analysis.operands import is_half, is_zero
 from fractalnb.specialize.analysis.ranges import holds_throughout
-from fractalnb.specialize.schedule.chains.order import leading_products, trailing_products
-from fractalnb.specialize.schedule.chains.rules import FLOAT32, unrounded
-from fractalnb.specialize.schedule.chains.steps import COMBINE, IDENTITY
+from fractalnb.specialize.analysis.reductions import COMBINE, identity
 from fractalnb.specialize.tile.builder import Value
-from fractalnb.specialize.tile.chains.magnitudes import stays_within
+from fractalnb.specialize.tile.chains.exponentials import exponential
 from fractalnb.specialize.tile.chains.site import ChainSite
-from fractalnb.specialize.tile.dots import Factor, Factors, finish_product, start_product
+from fractalnb.specialize.tile.dots import Factor, Pair, finish_product, start_product
 from fractalnb.specialize.tile.layouts import RUN, as_left_operand, for_store, reduced
 
-_LOG2_E = math.log2(math.e)
-# Up to this shift, rounding it apart from the tile moves an exponential by a few parts in 10,000, as its own does.
-_LARGEST_FOLDED_SHIFT = 1024.0
 
-
-class Products(ABC):
-    """How the operands of a chain's products reach one kind of instruction. Products may run beside other work."""
+class ChainLowering(ABC):
+    """A subclass brings the operands to the tensor cores. Products may run beside other work."""
 
     def __init__(self, site: ChainSite) -> None:
-        self.site = site
+        self.site, self.builder = site, site.builder
+        self._running: list[tuple[Product, Value]] = []  # in the order in which they were started
 
-    def lefts(self, product: Product) -> list[Value]:
-        """Those of its left operands that pass through registers, ready to be multiplied."""
-        site, found = self.site, []
-        for each in product.factors:
-            if each.left not in site.shape.pipelines:
-                value = site.within(site(unrounded(each.left)), each.depth, 0.0)
-                found.append(as_left_operand(site.builder, value, each.right.dtype.name))
-        return found
+    @abstractmethod
+    def begin_task(self) -> None: ...
 
-    def start(self, product: Product, lefts: Sequence[Value], total: Value | None) -> Value:
-        site, shape, words = self.site, self.site.shape, iter(lefts)
-        site.builder.location = product.location
-        pairs = (
-            Factors(
-                *self.factors(product, number, None if each.left in shape.pipelines else next(words)),
-                -(-shape.widths.get(each.depth, each.depth.size or 0) // SLICE),
-                each.right.dtype.name,
-            )
-            for number, each in enumerate(product.factors)
-        )
-        start = site.builder.copy(total, product.name) if total else Tile(FLOAT32, site.shape_of(product.column))
-        return start_product(site.builder, shape.instruction, start, pairs, product.name)
+    def end_task(self) -> None:  # noqa: B027
+        """Called once no operand is needed any more."""
 
-    def finish(self, product: Product, running: Value, later: int) -> Value:
-        result = finish_product(self.site.builder, self.site.shape.instruction, running, later)
-        self.finished(product)
-        return result
+    @abstractmethod
+    def is_in_registers(self, factors: Factors) -> bool:
+        """Whether their left operand passes through registers."""
 
     @abstractmethod
     def factors(self, product: Product, number: int, words: Value | None) -> tuple[Factor, Factor]:
         """Both operands of one of its pairs, once they are in place. `words` has a left one that is in registers."""
 
-    def finished(self, product: Product) -> None: ...  # noqa: B027
+    def lower(self) -> Block[Tile]:
+        work = self.site.chain.work
+        end = max((place + 1 for place, item in enumerate(work) if not isinstance(item, Store)), default=0)
+        self.begin_task()
+        self._run(work[:end])
+        self.end_task()
+        self._run(work[end:])
+        return self.builder.finish()
 
-    def take_turn(self) -> None:  # noqa: B027
-        """Called before products that start together, and `end_turn` after them."""
+    def _run(self, work: Sequence[Step | LoopPass]) -> None:
+        for item in work:
+            if isinstance(item, LoopPass):
+                self.run_pass(item)
+            else:
+                self.compute([item])
 
-    def end_turn(self) -> None: ...  # noqa: B027
+    # The loop
 
-    def begin_task(self) -> None: ...  # noqa: B027
+    def run_pass(self, own: LoopPass) -> None:
+        initial = self.carry({state: state.body for state in own.states})
+        self.define(own.states, self.site.loop(0, initial, lambda *values: self.one_round(own, values)))
 
-    def end_task(self) -> None: ...  # noqa: B027
+    def one_round(self, own: LoopPass, values: Sequence[Value]) -> list[Value]:
+        self.define(own.states, values)
+        self.compute(own.steps, self.site.shape.together)
+        return self.carry({state: state.update or state.body for state in own.states})
+
+    def carry(self, values: dict[State, Expression]) -> list[Value]:
+        return self.site.copies([self.site.as_state(state, value) for state, value in values.items()])
+
+    # Steps
+
+    def define(self, steps: Sequence[Step], values: Sequence[Value]) -> None:
+        for step, value in zip(steps, values, strict=True):
+            value.name = value.name or step.name
+            self.site.task.computed[step] = value
+
+    def compute(self, steps: Sequence[Step], together: bool = False) -> None:
+        """With `together`, a product runs on until its result is needed, or something is stored."""
+        pending = list(steps)
+        while pending:
+            step = pending.pop(0)
+            self._await(steps if isinstance(step, Store) else step.needs)
+            self.builder.location = step.location
+            match step:
+                case Product():
+                    self._running.append((step, self.start(step, self.operands(step), self.start_of_sum(step))))
+                    self._await([step] * (not together))
+                case Reduction():
+                    self.define([step], [self._reduce(step, self.site(step.body))])
+                case Masking():
+                    joined = _joined_reductions(step, pending)
+                    pending = [each for each in pending if each not in joined]
+                    self.define([step, *joined], self._mask(step, joined))
+                case Exponential():
+                    self.define([step], [exponential(self.site, step)])
+                case Store():
+                    self._store(step)
+                case Step():
+                    self.define([step], [self.site(step.body)])
+        self._await(steps)
+
+    def _reduce(self, step: Reduction, body: Value) -> Value:
+        rows = 2 if self.site.axis_map.has_rows(step.axes) else 1
+        tile = self.site.within(body, step.along, float(identity(step.operator, step.dtype)), rows)
+        return reduced(self.builder, tile, 1, COMBINE[step.operator])
+
+    def _mask(self, step: Masking, reductions: Sequence[Reduction]) -> Sequence[Value]:
+        """The masked tile, and these reductions of it. Only a tile that is partly hidden takes the branch."""
+        site, column, condition, fill = self.site, step.column, step.condition, step.fill
+        kept, first = site.whole(site(step.body), column), site.group_start(column)
+
+        def with_reductions(tile: Value) -> list[Value]:
+            return [tile, *(self._reduce(each, tile) for each in reductions)]
+
+        def masked() -> list[Value]:
+            return with_reductions(self.builder.pointwise("where", step.dtype, site(condition), kept, site(fill)))
+
+        clear = holds_throughout(condition, column, (first, algebra.add(first, site.shape.width(column) - 1)))
+        return (
+            masked()
+            if clear is algebra.FALSE
+            else site.amend(site(algebra.negate(clear)), with_reductions(kept), masked)
+        )
+
+    def _store(self, store: Store) -> None:
+        site, target, column, run = self.site, store.target, store.column, RUN
+        value = site(_unrounded(store.body))
+        if column and site.axis_map.has_rows(store.axes):
+            value, run = for_store(self.builder, value, site.shape_of(column), target, column)
+        evaluate, position = site.in_layout(column, run), address(target)
+        # Where the condition fails, a place in the tile may be no index of the table that it is looked up in.
+        looks_up = any(not each.axes.isdisjoint([*site.axis_map.lines, column]) for each in find("lookup", position))
+        index = evaluate(position, evaluate.guard(store.condition, None) if looks_up else None)
+        width = 1 if column and _cuts_vectors(store.condition, column, run) else evaluate.width(position, target.dtype)
+        mask = evaluate.mask(target.axes, None, *site.store_conditions(store))
+        self.builder.store(site.task.buffer(target.detail), index, value, mask, width)
+
+    # Products
+
+    def packed(self, value: Expression, column: Axis) -> Value:
+        """As the words of a left operand."""
+        tile = self.site.within(self.site(_unrounded(value)), column, 0.0)
+        return as_left_operand(self.builder, tile, value.dtype.name)
+
+    def lefts(self, product: Product) -> Iterator[Value]:
+        """Those of its left operands that pass through registers, ready to be multiplied."""
+        return (self.packed(each.left, each.depth) for each in product.factors if self.is_in_registers(each))
+
+    def pairs(self, product: Product, lefts: Iterable[Value]) -> Iterator[Pair]:
+        words = iter(lefts)
+        for number, each in enumerate(product.factors):
+            left, right = self.factors(product, number, next(words) if self.is_in_registers(each) else None)
+            yield Pair(left, right, -(-self.site.shape.width(each.depth) // SLICE), each.right.dtype.name)
+
+    def operands(self, product: Product) -> Iterable[Pair]:
+        """All the work in registers comes first. An operand in memory is awaited only when `start` gets to it."""
+        return self.pairs(product, list(self.lefts(product)))
+
+    def start_of_sum(self, product: Product) -> Value | None:
+        return None if is_zero(product.body) else self.site.whole(self.site(product.body), product.column)
+
+    def start(self, product: Product, pairs: Iterable[Pair], total: Value | None) -> Value:
+        self.builder.location = product.location
+        start = self.builder.copy(total, product.name) if total else Tile(FLOAT32, self.site.shape_of(product.column))
+        return start_product(self.builder, self.site.shape.instruction, start, pairs, product.name)
+
+    def finish(self, product: Product, running: Value, later: int) -> Value:
+        return finish_product(self.builder, self.site.shape.instruction, running, later)
+
+    def _await(self, needed: Sequence[Step]) -> None:
+        while any(product in needed for product, _ in self._running):
+            product, running = self._running.pop(0)
+            self.define([product], [self.finish(product, running, len(self._running))])
 
 
-def lower_chain(site: ChainSite, products: Products) -> Block[Tile]:
-    lowering = _Lowering(site, products)
-    products.begin_task()
-    for item in site.chain.work:
-        if isinstance(item, LoopPass):
-            lowering.run_pass(item)
-        else:
-            lowering.compute([item])
-    products.end_task()
-    for store in site.chain.stores:
-        lowering.store(store)
-    return site.builder.finish()
+def _unrounded(value: Expression) -> Expression:
+    """A half value less its last rounding, for those who round it anyway."""
+    rounds = is_half(value) and value.operation == "cast" and value.operands[0].dtype == FLOAT32
+    return value.operands[0] if rounds else value
 
 
 def _joined_reductions(step: Masking, later: Sequence[Step]) -> list[Reduction]:
@@ -99,201 +192,13 @@ def _joined_reductions(step: Masking, later: Sequence[Step]) -> list[Reduction]:
     return [each for each in later if isinstance(each, Reduction) and each.body.detail is step]
 
 
-class _Lowering:
-    def __init__(self, site: ChainSite, products: Products) -> None:
-        self.site, self.builder, self.products = site, site.builder, products
-        self._running: list[tuple[Product, Value]] = []  # in the order in which they were started
-
-    def define(self, step: Step, value: Value) -> None:
-        value.name = value.name or step.name
-        self.site.task.computed[step] = value
-
-    def compute(self, steps: Sequence[Step], together: bool = False) -> None:
-        """With `together`, a product runs on until its result is needed."""
-        pending = list(steps)
-        while pending:
-            step = pending.pop(0)
-            self._await(steps_in(*step.operands))
-            self.builder.location = step.location
-            match step:
-                case Product():
-                    running = self.products.start(step, self.products.lefts(step), self.start_of_sum(step))
-                    self._running.append((step, running))
-                    self._await([step] * (not together))
-                case Reduction():
-                    self.define(step, self._reduce(step, self.site(step.body)))
-                case Masking():
-                    joined = _joined_reductions(step, pending)
-                    pending = [each for each in pending if each not in joined]
-                    for each, value in zip((step, *joined), self._mask(step, joined), strict=True):
-                        self.define(each, value)
-                case Exponential():
-                    self.define(step, self._exponential(step))
-                case Step():
-                    self.define(step, self.site(step.body))
-        self._await([product for product, _ in self._running])
-
-    def _await(self, needed: Sequence[Step]) -> None:
-        while any(product in needed for product, _ in self._running):
-            product, running = self._running.pop(0)
-            self.define(product, self.products.finish(product, running, len(self._running)))
-
-    def start_of_sum(self, product: Product) -> Value | None:
-        return None if is_zero(product.body) else self.site.whole(self.site(product.body), product.column)
-
-    def _reduce(self, step: Reduction, body: Value) -> Value:
-        assert step.along is not None
-        tile = self.site.within(body, step.along, IDENTITY[step.operator])
-        return reduced(self.builder, tile, 1, COMBINE[step.operator])
-
-    def _mask(self, step: Masking, reductions: Sequence[Reduction]) -> Sequence[Value]:
-        """The masked tile, and these reductions of it. Only a tile that is partly hidden takes the branch."""
-        site, column, condition, fill = self.site, step.column, step.condition, step.fill
-        assert column and condition and fill
-        kept, first = site.whole(site(step.body), column), site.group_start(column)
-
-        def with_reductions(tile: Value) -> list[Value]:
-            return [tile, *(self._reduce(each, tile) for each in reductions)]
-
-        def masked() -> list[Value]:
-            return with_reductions(self.builder.pointwise("where", step.dtype, site(condition), kept, site(fill)))
-
-        clear = holds_throughout(condition, column, (first, algebra.add(first, site.shape.widths[column] - 1)))
-        return (
-            masked()
-            if clear is algebra.FALSE
-            else site.amend(site(algebra.negate(clear)), with_reductions(kept), masked)
-        )
-
-    def _exponential(self, step: Exponential) -> Value:
-        """One multiply-add and one instruction for each element: `exp2(x * (scale * log2 e) - shift * log2 e)`."""
-        site, builder = self.site, self.builder
-        tile = site.whole(site(step.body), step.column)
-
-        def apply(name: str, value: Value, other: Value | float) -> Value:
-            other = builder.constant(other, FLOAT32) if isinstance(other, float) else other
-            return builder.pointwise(name, BOOL if name == "greater" else FLOAT32, value, other)
-
-        def shifted_first() -> list[Value]:
-            # The maximum keeps the product from fusing with the difference, which must be 0 for the largest element.
-            rounded = apply("maximum", apply("multiply", tile, step.scale), -math.inf)
-            difference = apply("multiply", apply("subtract", rounded, shift), 1 / step.scale)
-            return [difference, builder.value("full", [builder.constant(0, FLOAT32)], shift.type)]
-
-        if step.shift is None:
-            power = apply("multiply", tile, step.scale * _LOG2_E)
-        else:
-            shift = site(step.shift) if site.chain.column_of(step.shift) else site.whole(site(step.shift), None)
-            # The assembler moves no instruction across a branch, so even one that is never taken costs time.
-            if not stays_within(step.shift, _LARGEST_FOLDED_SHIFT):
-                large = apply("greater", builder.pointwise("abs", FLOAT32, shift), _LARGEST_FOLDED_SHIFT)
-                tile, shift = site.amend(large, [tile, shift], shifted_first)
-            power = apply("subtract", apply("multiply", tile, step.scale * _LOG2_E), apply("multiply", shift, _LOG2_E))
-        return builder.call("exp2", [power], power.type)
-
-    # Passes
-
-    def run_pass(self, own: LoopPass) -> None:
-        site, chain = self.site, self.site.chain
-        initial = [site.whole(site(state.body), state.column) for state in own.states]
-        leading, trailing = leading_products(own, chain), trailing_products(own, chain)
-        finals: Sequence[Value]
-        if site.shape.overlapped and leading and trailing:
-            finals = _Overlap(self, own, leading, trailing).run(initial)
-        else:
-            finals = site.loop(0, initial, lambda *values: self._round(own, values))
-        for outcome in own.outcomes:
-            self.define(outcome, finals[own.states.index(outcome.state)])
-
-    def _round(self, own: LoopPass, values: Sequence[Value]) -> list[Value]:
-        self.enter(own.states, values)
-        together = self.site.shape.together
-        leading = leading_products(own, self.site.chain) if together else []
-        self.compute([*leading, *(step for step in own.steps if step not in leading)], together)
-        return self.leave(own, own.states)
-
-    def enter(self, states: Sequence[State], values: Sequence[Value]) -> None:
-        for state, value in zip(states, values, strict=True):
-            self.define(state, value)
-
-    def leave(self, own: LoopPass, states: Sequence[State]) -> list[Value]:
-        for store in own.stores:
-            self.store(store)
-        return [self.site.whole(self.site(state.update or state.body), state.column) for state in states]
-
-    def store(self, store: Store) -> None:
-        site, builder, definition = self.site, self.builder, store.target.detail
-        builder.location = definition.location
-        column, position, run = site.chain.column_of(store.target), address(store.target), RUN
-        value, conditions = site(unrounded(store.value)), [site.exists, store.condition]
-        if column is None:
-            conditions.append(algebra.equal(site.lane, 0))
-        else:
-            value, run = for_store(builder, value, site.shape_of(column), store.target, column)
-        if site.shape.split and column is not site.shape.split:
-            conditions.append(algebra.equal(site.group_start(site.shape.split), 0))
-        evaluate = site.evaluator({column: site.bind_column(column, run)} if column else {})
-        index, mask = evaluate(position), evaluate.mask(store.target.axes, None, *conditions)
-        builder.store(site.task.buffer(definition), index, value, mask, evaluate.width(position, definition.dtype))
-
-
-class _Overlap:
-    """A pass whose trailing products run a round late, while the work on the next round's leading ones goes on.
-
-    Between rounds, the loop holds their left operands, and their states as the sums are to start.
-    """
-
-    def __init__(
-        self, lowering: _Lowering, own: LoopPass, leading: list[Product], trailing: dict[Product, State]
-    ) -> None:
-        self._lowering, self._site, self._products = lowering, lowering.site, lowering.products
-        self._own, self._leading, self._trailing = own, leading, trailing
-        self._others = [state for state in own.states if state not in trailing.values()]
-        self._states = [*self._others, *trailing.values()]
-        self._left_counts: dict[Product, int] = {}
-
-    def run(self, initial: Sequence[Value]) -> list[Value]:
-        site, states = self._site, self._own.states
-        values = [initial[states.index(state)] for state in self._states]
-
-        def rounds() -> list[Value]:
-            site.round = algebra.ZERO
-            carried = site.loop(1, self._round(*values), self._round)
-            self._products.take_turn()
-            running = self._start_trailing(carried)
-            self._products.end_turn()
-            return [*carried[: len(self._others)], *self._finish_trailing(running)]
-
-        some = algebra.less(0, site.round_count())
-        finals = rounds() if some is algebra.TRUE else site.amend(site(some), values, rounds)
-        return [finals[self._states.index(state)] for state in states]
-
-    def _start_trailing(self, carried: Sequence[Value]) -> list[Value]:
-        totals, lefts = carried[len(self._others) : len(self._states)], iter(carried[len(self._states) :])
-        return [
-            self._products.start(product, [next(lefts) for _ in range(self._left_counts[product])], total)
-            for product, total in zip(self._trailing, totals, strict=True)
-        ]
-
-    def _finish_trailing(self, running: Sequence[Value]) -> list[Value]:
-        return [self._products.finish(product, each, 0) for product, each in zip(self._trailing, running, strict=True)]
-
-    def _round(self, *carried: Value) -> list[Value]:
-        lowering, products, site, count = self._lowering, self._products, self._site, len(self._others)
-        first = not self._left_counts
-        lowering.enter(self._others, carried[:count])
-        operands = [(product, products.lefts(product), lowering.start_of_sum(product)) for product in self._leading]
-        products.take_turn()
-        started = [products.start(*each) for each in operands]
-        late = [] if first else self._start_trailing(carried)
-        products.end_turn()
-        for place, (product, running) in enumerate(zip(self._leading, started, strict=True)):
-            lowering.define(product, products.finish(product, running, len(started) - 1 - place + len(late)))
-        # What reads a late state has to wait for it; but only the start of its own sum does.
-        lowering.compute([step for step in self._own.steps if step not in self._leading and step not in self._trailing])
-        updates = lowering.leave(self._own, self._others)
-        lowering.enter(self._states[count:], carried[count:] if first else self._finish_trailing(late))
-        totals = [site.whole(site(product.body), product.column) for product in self._trailing]
-        lefts = {product: products.lefts(product) for product in self._trailing}
-        self._left_counts = {product: len(values) for product, values in lefts.items()}
-        return [*updates, *totals, *(value for values in lefts.values() for value in values)]
+def _cuts_vectors(condition: Expression, column: Axis, run: int) -> bool:
+    """Where a matrix has been filled up to whole tiles, the condition cuts a row, and perhaps a vector."""
+    if column not in condition.axes:
+        return False
+    if condition.operation == "pointwise" and condition.detail == "and":
+        return any(_cuts_vectors(each, column, run) for each in condition.operands)
+    if condition.operation != "pointwise" or condition.detail != "less":
+        return True
+    terms, offset = algebra.linear_form(algebra.subtract(*condition.operands))
+    return terms.pop(algebra.at(column), 0) != 1 or any(x % run for x in (offset, *terms.values()))

@@ -11,10 +11,10 @@ from fractalnb.ir.nest import Buffer, Definition
 from fractalnb.ir.tile import Tile, in_registers
 from fractalnb.specialize.analysis.addresses import address
 from fractalnb.specialize.analysis.axes import point_number
-from fractalnb.specialize.analysis.reductions import COMBINE
+from fractalnb.specialize.analysis.reductions import COMBINE, identity
 from fractalnb.specialize.schedule.rows.layout import RowLayout, Spread, place_in
 from fractalnb.specialize.tile.builder import Value, broadcast
-from fractalnb.specialize.tile.evaluation import Evaluator, Guard, held, identity
+from fractalnb.specialize.tile.evaluation import Evaluator, Guard, held
 from fractalnb.specialize.tile.rows.threads import RowIndices, RowTeam
 
 

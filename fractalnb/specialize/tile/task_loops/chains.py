@@ -1,15 +1,17 @@
-"""The task loop of a chain. Its blocks take the tasks in turn, and none waits for another.
+"""The task loop of a streamed chain. Its blocks take the tasks in turn, and none waits for another.
 
 On Hopper one thread goes through the same tasks ahead of the rest, and has TMA fill a pipeline for each operand.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
-from fractalnb.ir.chain import ChainKernel, OperandPipeline
+from fractalnb.ir.chain import ChainShape, OperandPipeline
 from fractalnb.ir.skeleton import Block, walk
-from fractalnb.ir.tile import WARP, WARP_GROUP, Tile
+from fractalnb.ir.tile import WARP, WARP_GROUP, Tile, TileKernel
 from fractalnb.specialize.tile.control import BLOCK, BLOCKS, Control, narrow, shuffled, variable
 from fractalnb.specialize.tile.pipeline import Barriers, Pipeline, SharedMemory
 from fractalnb.specialize.tile.task_loops.plain import TaskLoop
@@ -32,9 +34,9 @@ class ChainLoop(TaskLoop):
 
 
 class PipelinedChainLoop(ChainLoop):
-    def __init__(self, kernel: ChainKernel) -> None:
+    def __init__(self, kernel: TileKernel, shape: ChainShape) -> None:
         super().__init__(kernel)
-        self._groups, self._memory, every = kernel.shape.groups, SharedMemory(kernel), kernel.shape.pipelines.values()
+        self._groups, self._memory, every = shape.groups, SharedMemory(kernel), shape.pipelines.values()
         self.group, self._turn = variable("group"), variable("turn")
         self.pipelines: dict[OperandPipeline, Pipeline] = {}
         for each in every:
@@ -70,12 +72,13 @@ class PipelinedChainLoop(ChainLoop):
     def _baton(self) -> Barriers:
         return self._memory.barriers("baton", 2, WARP_GROUP // WARP, "it is a group's turn to multiply")
 
-    def take_turn(self, code: Control) -> None:
+    @contextlib.contextmanager
+    def turn(self, code: Control) -> Iterator[None]:
+        """For products that start together."""
         if self._groups > 1:
             self._baton.wait(code, self.group, self._turn, "one group multiplies while the other works")
             code.assign(self._turn, self._turn ^ 1)
-
-    def end_turn(self, code: Control) -> None:
+        yield
         if self._groups > 1:
             with code.when((self.thread & WARP - 1).equals(0)):
                 self._baton.arrive(code, self.group ^ 1)

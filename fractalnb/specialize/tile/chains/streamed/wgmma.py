@@ -1,28 +1,30 @@
-"""A chain's products on Hopper's tensor cores. One thread has TMA fill the pipelines, ahead of the consumers."""
+"""A streamed chain's products by `wgmma`. One thread has TMA fill the pipelines, ahead of the consumers."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import LoopPass, OperandPipeline, PipelineKey, Product, Step
+from fractalnb.ir.chain import Factors, LoopPass, OperandPipeline, PipelineKey, Product, Step
 from fractalnb.ir.expression import Expression
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import BOX, BOX_ROW_BYTES, SLAB, Tile
 from fractalnb.isa.descriptors import OperandLayout, k_major, n_major
-from fractalnb.specialize.schedule.chains.operands import Placed, place_left, place_right
+from fractalnb.specialize.schedule.chains.streamed.operands import Placed, place_left, place_right
 from fractalnb.specialize.tile.builder import Value
-from fractalnb.specialize.tile.chains.lowering import Products
-from fractalnb.specialize.tile.chains.site import ChainSite
+from fractalnb.specialize.tile.chains.lowering import ChainLowering
+from fractalnb.specialize.tile.chains.streamed.overlap import Overlap
+from fractalnb.specialize.tile.chains.streamed.site import StreamedSite
 from fractalnb.specialize.tile.control import Operand, Term, both, either, narrow, term
 from fractalnb.specialize.tile.dots import Factor, describe
 from fractalnb.specialize.tile.pipeline import Pipeline
 from fractalnb.specialize.tile.task_loops.chains import PipelinedChainLoop
 
 
-class WarpGroupProducts(Products):
-    def __init__(self, site: ChainSite, loop: PipelinedChainLoop) -> None:
+class PipelineLowering(ChainLowering):
+    def __init__(self, site: StreamedSite, loop: PipelinedChainLoop) -> None:
         super().__init__(site)
         self._loop, self._code = loop, site.task.code
         self._pipelines = {key: loop.pipelines[each] for key, each in site.shape.pipelines.items()}
@@ -35,10 +37,21 @@ class WarpGroupProducts(Products):
     def end_task(self) -> None:
         self._release(self._lefts)
 
+    def run_pass(self, own: LoopPass) -> None:
+        shape, overlap = self.site.shape, Overlap(self, self._loop, own)
+        if shape.overlapped and overlap.leading and overlap.trailing:
+            overlap.run()
+        else:
+            first = overlap.leading if shape.together else []
+            super().run_pass(replace(own, steps=[*first, *(step for step in own.steps if step not in first)]))
+
+    def is_in_registers(self, factors: Factors) -> bool:
+        return factors.left not in self._pipelines
+
     def factors(self, product: Product, number: int, words: Value | None) -> tuple[Factor, Factor]:
         shape, each, column = self.site.shape, product.factors[number], product.column
         placed, right = place_right(self.site.chain, product, each), shape.pipelines[product, number]
-        assert placed is not None and column is not None
+        assert placed is not None
         self._pipelines[product, number].await_full(self._code)
         left = words or self._describe("left", each.left, k_major(shape.rows), SLAB * BOX_ROW_BYTES * (shape.down > 1))
         own = shape.widths[column] * (column is shape.split and shape.across > 1)
@@ -54,22 +67,18 @@ class WarpGroupProducts(Products):
         address = narrow(tiles + self._loop.group * group_bytes) if group_bytes else tiles
         return describe(self.site.builder, name, layout, self._code(address))
 
-    def finished(self, product: Product) -> None:
+    def finish(self, product: Product, running: Value, later: int) -> Value:
+        result = super().finish(product, running, later)
         self._release(self._pipelines[product, number] for number in range(len(product.factors)))
+        return result
 
     def _release(self, pipelines: Iterable[Pipeline]) -> None:
         for pipeline in pipelines:
             pipeline.release(self._code, pipeline.slot)
             pipeline.advance(self._code)
 
-    def take_turn(self) -> None:
-        self._loop.take_turn(self._code)
 
-    def end_turn(self) -> None:
-        self._loop.end_turn(self._code)
-
-
-def lower_fills(site: ChainSite, loop: PipelinedChainLoop) -> Block[Tile]:
+def lower_fills(site: StreamedSite, loop: PipelinedChainLoop) -> Block[Tile]:
     """Each pipeline is filled in the order in which it is emptied."""
     chain, pipelines = site.chain, site.shape.pipelines
     lefts = {each.left: place_left(chain, each) for product in chain.products for each in product.factors}
@@ -83,9 +92,9 @@ def lower_fills(site: ChainSite, loop: PipelinedChainLoop) -> Block[Tile]:
                 if pipelines[product, number].shares:
                     continue
                 placed = place_right(chain, product, each)
-                assert placed is not None and product.column is not None
+                assert placed is not None
                 down = product.column if placed.contiguous is each.inner else each.inner
-                first = site.start_of(down)
+                first = site.block_start(down)
                 _fill(site, loop, pipelines[product, number], placed, first, algebra.subtract(down.length, first))
         return []
 
@@ -98,7 +107,7 @@ def lower_fills(site: ChainSite, loop: PipelinedChainLoop) -> Block[Tile]:
 
 
 def _fill(
-    site: ChainSite,
+    site: StreamedSite,
     loop: PipelinedChainLoop,
     slot: OperandPipeline,
     placed: Placed,
@@ -110,13 +119,13 @@ def _fill(
     available = algebra.minimum(placed.available(first, available), slot.rows)
     available = algebra.choose(placed.present, available, algebra.ZERO)
     row = algebra.choose(placed.present, algebra.add(placed.first_row, first), algebra.ZERO)
-    element = algebra.add(placed.first_element, site.start_of(placed.contiguous))
+    element = algebra.add(placed.first_element, site.block_start(placed.contiguous))
     x, y, count = (term(site(each)) for each in (element, row, available))
     tiles = pipeline.claim(code)
     pipeline.expect(code, slot.slot_bytes)
 
     def load(rows: int, top: Term | int, source: Operand) -> None:
-        number, start = site.kernel.map_number(placed.map(rows)), tiles + top * BOX_ROW_BYTES
+        number, start = site.task.kernel.map_number(placed.map(rows)), tiles + top * BOX_ROW_BYTES
         for chunk in range(slot.chunks):
             pipeline.load_box(code, start + chunk * slot.chunk_bytes, number, x + chunk * BOX, source, 0)
 

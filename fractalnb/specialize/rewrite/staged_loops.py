@@ -1,4 +1,4 @@
-"""Setting aside the equations that are to become product graphs, before other rewrites take them apart."""
+"""Setting aside the equations that are to become staged chains, before other rewrites take them apart."""
 
 from __future__ import annotations
 
@@ -19,48 +19,48 @@ from fractalnb.specialize.rewrite.fuse import drop_dead
 _MOST_TERMS = 8  # of a sum over a list, such as that of the parts of a matrix, which is written out
 
 
-def graph_loops(function: Function, schedule: Schedule, target: Target) -> set[Statement[Type]]:
+def derived_loops(function: Function, schedule: Schedule, target: Target) -> set[Statement[Type]]:
     """The derived loops whose products the tensor cores may take. Any other is compiled as the user's loops are."""
     kinds = ["pieces"] * (schedule.fuse and schedule.pack)
-    kinds += ["graph", "tiles"] * bool(schedule.fuse and schedule.chains and tensor_instruction(schedule, target))
+    kinds += ["staged", "tiles"] * bool(schedule.fuse and schedule.chains and tensor_instruction(schedule, target))
     return {each for each in walk(function.body) if each.attributes.get("derived") in kinds}
 
 
-def gather_graphs(nest: Nest) -> None:
-    """Write into the equations of a product graph what only adds up another graph's parts, or follows from indices.
+def gather_staged_loops(nest: Nest) -> None:
+    """Write into the equations of a staged chain what only adds up another one's parts, or follows from indices.
 
     Before:
         reduce_list.2[..., line, column] = sum(k < 2: ...[..., k, line, column])
     After:
         materialized reduce_list.2[..., line, column] = float32(...[0, ...]) + float32(...[1, ...])
     """
-    members = [each for each in nest.definitions if each.graph]
+    members = [each for each in nest.definitions if each.staged]
     cycles: Collection[Definition] = recurrences(nest.definitions) if members else ()
 
     for member in members:
-        lists = [axis for axis in member.axes if axis.kind != "leaf" and member.graph and axis not in member.graph.axes]
-        if member.graph and lists and member.body.reduces:
-            member.graph.inner = lists[0]
+        if (loop := member.staged) and member.body.reduces:
+            lists = (axis for axis in member.axes if axis.kind != "leaf" and axis not in loop.axes)
+            loop.inner = next(lists, loop.inner)
 
     def is_in_a_loop(definition: Definition) -> bool:
-        return bool(definition.graph and definition.graph.inner in definition.axes)
+        return bool(definition.staged and definition.staged.inner in definition.axes)
 
     @functools.cache
     def joins(definition: Definition) -> bool:
         counts = (each.operands[1] for each in find("reduce", definition.body))
         if definition.kind != "plain" or not all(map(_is_short, counts)):
             return False
-        if definition.graph:
-            own = *definition.graph.axes, definition.graph.inner
+        if definition.staged:
+            own = *definition.staged.axes, definition.staged.inner
             return any(axis.kind != "leaf" and axis not in own for axis in definition.axes)
         reads = find("read", definition.body)
         inside = (isinstance(x.detail, Definition) and x.detail is not definition for x in reads)
-        return all(inside) and definition not in cycles and all(x.graph or joins(x) for x in sources(definition))
+        return all(inside) and definition not in cycles and all(x.staged or joins(x) for x in sources(definition))
 
     def is_light(read: Expression) -> bool:
         """A number for each token costs less to compute again than a kernel of its own does."""
         source, leaves = read.detail, sum(axis.kind == "leaf" for axis in read.axes)
-        return leaves == 1 and source.kind == "plain" and not (source.graph or source.body.reduces or source in cycles)
+        return leaves == 1 and source.kind == "plain" and not (source.staged or source.body.reduces or source in cycles)
 
     def rule(part: Expression) -> Expression:
         if part.operation == "read" and isinstance(part.detail, Definition) and (joins(part.detail) or is_light(part)):

@@ -1,25 +1,17 @@
-"""The order of a chain's steps: which come before its loop, in which pass through it, and which can overlap."""
+"""The order of a streamed chain's steps: before its loop, in which pass through it, and which can overlap."""
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
-from fractalnb.ir.chain import Chain, LoopPass, Outcome, Product, State, Step, Store, steps_in
+from fractalnb.ir.chain import AxisMap, Chain, LoopPass, Outcome, Product, State, Step, Store, steps_in
 from fractalnb.ir.expression import Expression, find
+from fractalnb.specialize.analysis.contractions import unwidened
 from fractalnb.specialize.analysis.dependence import reachable
 from fractalnb.specialize.analysis.operands import is_zero
-from fractalnb.specialize.schedule.chains.builder import widened
-from fractalnb.specialize.schedule.chains.rules import unwidened
-from fractalnb.specialize.schedule.chains.steps import Translator
-
-
-def _roots(step: Step) -> list[Expression]:
-    return [*step.operands, *([step.update] if isinstance(step, State) and step.update else [])]
-
-
-def _needs(step: Step) -> list[Step]:
-    return steps_in(*_roots(step))
+from fractalnb.specialize.schedule.chains.streamed.builder import widened
 
 
 def _in_order(steps: Iterable[Step]) -> list[Step]:
@@ -27,20 +19,19 @@ def _in_order(steps: Iterable[Step]) -> list[Step]:
     found = dict.fromkeys(steps)
     pending = list(found)
     while pending:
-        fresh = [other for other in _needs(pending.pop()) if other not in found]
+        fresh = [other for other in pending.pop().needs if other not in found]
         found |= dict.fromkeys(fresh)
         pending += fresh
     return list(found)
 
 
-def _uses(steps: Iterable[Step], stores: Iterable[Store]) -> Counter[Step]:
-    roots = [*(root for step in steps for root in _roots(step)), *(store.value for store in stores)]
-    return Counter(step for root in roots for step in steps_in(root))
+def _uses(steps: Iterable[Step]) -> Counter[Step]:
+    return Counter(needed for step in steps for root in step.expressions for needed in steps_in(root))
 
 
-def _accumulate_in_place(steps: list[Step], stores: list[Store]) -> None:
+def _accumulate_in_place(steps: list[Step]) -> None:
     """Where a state becomes something plus a product, that something is where the product's sum starts."""
-    uses = _uses(steps, stores)
+    uses = _uses(steps)
     for state in (step for step in steps if isinstance(step, State) and step.update):
         update = widened(state.update or state.body)
         if update.operation != "pointwise" or update.detail != "add":
@@ -54,17 +45,16 @@ def _accumulate_in_place(steps: list[Step], stores: list[Store]) -> None:
                 break
 
 
-def arrange_chain(translator: Translator, stores: list[Store]) -> Chain:
-    steps = _in_order(steps_in(*(store.value for store in stores)))
-    _accumulate_in_place(steps, stores)
-    inside = [store for store in stores if translator.axis_map.loop in store.target.axes]
+def arrange_chain(axis_map: AxisMap, stores: list[Store]) -> Chain:
+    steps = _in_order(steps_in(*(store.body for store in stores)))
+    _accumulate_in_place([*steps, *stores])
+    inside, after = [store for store in stores if store.inside], [store for store in stores if not store.inside]
     order = _Order([step for step in steps if isinstance(step, Outcome)], inside)
     for store in inside:
-        order.run_pass(order.level(steps_in(store.value)))
-    after = [store for store in stores if store not in inside]
-    for step in steps_in(*(store.value for store in after)):
+        order.run_pass(order.level(store.needs))
+    for step in steps_in(*(store.body for store in after)):
         order.require(step)
-    return Chain(translator.axis_map, frozenset(translator.columns), order.work, after)
+    return Chain(axis_map, [*order.work, *after])
 
 
 class _Order:
@@ -76,7 +66,7 @@ class _Order:
 
     def level(self, steps: Iterable[Step]) -> int:
         """How many passes must be over before `steps` can be computed."""
-        needed = reachable(steps, lambda step: [] if isinstance(step, Outcome) else _needs(step))
+        needed = reachable(steps, lambda step: [] if isinstance(step, Outcome) else step.needs)
         return max((self._pass_of(step) + 1 for step in needed if isinstance(step, Outcome)), default=0)
 
     def _pass_of(self, outcome: Outcome) -> int:
@@ -89,7 +79,7 @@ class _Order:
             self.run_pass(self._pass_of(step))
         elif step not in self._done:
             self._done.add(step)
-            for other in _needs(step):
+            for other in step.needs:
                 self.require(other)
             self.work.append(step)
 
@@ -98,8 +88,8 @@ class _Order:
             return
         self._done.add(level)
         outcomes = [each for each in self._outcomes if self._pass_of(each) == level]
-        stores = [store for store in self._stores if self.level(steps_in(store.value)) == level]
-        found, seen = LoopPass([], [], stores, outcomes), set()
+        stores = [store for store in self._stores if self.level(store.needs) == level]
+        found, seen = LoopPass([], []), set()
 
         def visit(step: Step) -> None:
             if not step.inside:
@@ -110,12 +100,13 @@ class _Order:
                     visit(other)
                 (found.states if isinstance(step, State) else found.steps).append(step)  # type: ignore[arg-type]
 
-        for step in (*(each.state for each in outcomes), *steps_in(*(store.value for store in stores))):
+        for step in (*(each.state for each in outcomes), *steps_in(*(store.body for store in stores))):
             visit(step)
         for state in found.states:  # which grows as it goes
-            for step in _needs(state):
+            for step in state.needs:
                 visit(step)
-        self.work.append(found)
+        found.steps += stores
+        self.work += [found, *outcomes]
 
 
 def leading_products(own: LoopPass, chain: Chain) -> list[Product]:
@@ -129,7 +120,7 @@ def leading_products(own: LoopPass, chain: Chain) -> list[Product]:
 
 def trailing_products(own: LoopPass, chain: Chain) -> dict[Product, State]:
     """Those that only add to a state that nothing else in the loop reads, so that they can run a round late."""
-    uses, leading = _uses([*own.states, *own.steps], own.stores), leading_products(own, chain)
+    uses, leading = _uses([*own.states, *own.steps]), leading_products(own, chain)
     found = {}
     for state in own.states:
         product = state.update.detail if state.update else None
@@ -146,19 +137,14 @@ def saves_memory(chain: Chain) -> bool:
     if loop and loop.kind != "leaf" and chain.axis_map.cut:
         return True
     if loop and loop.kind != "leaf":
-        return any(own.outcomes and any(isinstance(step, Product) for step in own.steps) for own in chain.passes) or (
-            loop.kind == "sequential" and any(own.states for own in chain.passes)
-        )
+        pairs = itertools.pairwise(chain.work)
+        reducing = (own for own, after in pairs if isinstance(own, LoopPass) and isinstance(after, Outcome))
+        is_reduced = any(isinstance(step, Product) for own in reducing for step in own.steps)
+        return is_reduced or (loop.kind == "sequential" and bool(chain.states))
     lefts = (each.left for product in chain.products for each in product.factors)
-    return any(isinstance(step, Product) for step in reachable(steps_in(*lefts), _needs))
-
-
-def all_stores(chain: Chain) -> list[Store]:
-    return [*(store for own in chain.passes for store in own.stores), *chain.stores]
+    return any(isinstance(step, Product) for step in reachable(steps_in(*lefts), lambda step: step.needs))
 
 
 def external_reads(chain: Chain) -> list[Expression]:
-    roots = [root for step in chain.steps for root in _roots(step)]
-    roots += [each.right for product in chain.products for each in product.factors]
-    roots += [store.value for store in all_stores(chain)]
+    roots = (root for step in (*chain.states, *chain.steps) for root in step.expressions)
     return [read for read in find("read", *roots) if not isinstance(read.detail, Step)]

@@ -1,4 +1,4 @@
-"""Finding chains. One starts at a product, and takes in its readers for as long as they keep to their own rows."""
+"""Finding streamed chains. One starts at a product, and takes in its readers while they keep to their own rows."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from fractalnb.specialize.analysis.dependence import indices_of, reachable, sour
 from fractalnb.specialize.analysis.operands import is_half
 from fractalnb.specialize.analysis.pairs import crossed_lists
 from fractalnb.specialize.analysis.sections import ends_a_pair_loop
-from fractalnb.specialize.schedule.chains.builder import Unchainable
-from fractalnb.specialize.schedule.chains.order import arrange_chain, external_reads, saves_memory
-from fractalnb.specialize.schedule.chains.shapes import MOST_PIPELINES, PIECE, choose_shape
-from fractalnb.specialize.schedule.chains.stage import ChainStage
-from fractalnb.specialize.schedule.chains.steps import Translator
+from fractalnb.specialize.schedule.chains.stage import StreamedChainStage
+from fractalnb.specialize.schedule.chains.streamed.order import arrange_chain, external_reads, saves_memory
+from fractalnb.specialize.schedule.chains.streamed.shapes import MOST_PIPELINES, PIECE, choose_shape
+from fractalnb.specialize.schedule.chains.streamed.steps import StreamedTranslator
+from fractalnb.specialize.schedule.chains.translation import Unchainable, at_the_end, reads_only_the_end
 from fractalnb.specialize.schedule.forming import FormedStage, Forming, Unfit
 from fractalnb.specialize.schedule.placing import copied_from, finish_in_tiles, inverse_of, shorten_copies
 
 _MOST_EQUATIONS = 48
 
 
-def chain_products(forming: Forming) -> None:
+def form_streamed_chains(forming: Forming) -> None:
     """Keep a product on the chip for the products and reductions that read it. Below, `h` never reaches memory.
 
     Before:
@@ -32,7 +32,7 @@ def chain_products(forming: Forming) -> None:
         result[result_i, column] = dot(k < 64: h[result_i, k], u[k, column])
 
     After:
-        ChainStage(h, result): rows x_index; column column
+        StreamedChainStage(h, result): rows x_index; column column
     """
     nest = forming.nest
     if nest.pair_loops:
@@ -139,12 +139,12 @@ class _Finder:
         if over_pairs:
             self.refusals = stops | self.refusals
 
-    def _translator(self, seed: Definition, axis_map: AxisMap) -> Translator:
+    def _translator(self, seed: Definition, axis_map: AxisMap) -> StreamedTranslator:
         def absorbs(definition: Definition) -> bool:
             free = definition not in self._forming.cycles and definition not in self.claimed
             return free and definition.kind not in ("result", "external")
 
-        translator = Translator(self._nest, axis_map, absorbs, is_half(_product_dtype(seed)))
+        translator = StreamedTranslator(self._nest, axis_map, absorbs, is_half(_product_dtype(seed)))
         translator.members[seed] = _own_axes(translator, seed)
         return translator
 
@@ -188,7 +188,7 @@ class _Finder:
         alike = (each for each in others if each.axes[:-1] == seed.axes[:-1] and each not in self.claimed)
         return [each for each in alike if find("dot", each.body)]
 
-    def _join(self, translator: Translator, unit: list[Definition]) -> str:
+    def _join(self, translator: StreamedTranslator, unit: list[Definition]) -> str:
         """Gives the reason why it cannot, or "" if it has."""
         if any(each.kind == "alarm" or each in self.claimed for each in unit):
             return "its reader is a check, or belongs to another kernel"
@@ -205,7 +205,7 @@ class _Finder:
             return str(reason) or "its reader goes through it along other lists than it is computed by"
         return ""
 
-    def _place(self, translator: Translator, definitions: list[Definition]) -> None:
+    def _place(self, translator: StreamedTranslator, definitions: list[Definition]) -> None:
         """Match their axes with the chain's, through their reads of those that are already matched."""
         members = translator.members
         while waiting := [each for each in definitions if each not in members]:
@@ -233,7 +233,7 @@ class _Finder:
                 stores[definition] = _store(translator, definition, rolling_axis)
                 rolling.append((definition, rolling_axis))
         translator.close_states()
-        chain = arrange_chain(translator, list(stores.values()))
+        chain = arrange_chain(axis_map, list(stores.values()))
         if not saves_memory(chain):
             raise Unchainable
         shape = choose_shape(chain, self._forming.schedule, self._forming.target)
@@ -243,20 +243,20 @@ class _Finder:
         products = find("dot", *(definition.body for definition in definitions))
         column = None if axis_map.cut and _over_list(axis_map) else seed.axes[-1]
         definitions.sort(key=lambda definition: definition is not seed)
-        served = frozenset(read for each in definitions for read in self._reads[each] if read.detail in definitions)
         axes = axis_map.points, axis_map.rows, axis_map.lines, column
-        stage = ChainStage(definitions, products, *axes, served=served, chain=chain, shape=shape)
+        stage = StreamedChainStage(definitions, products, *axes, chain=chain, shape=shape)
+        stage.served = self._forming.reads_among(definitions)
         stage.repeated = sorted(translator.absorbed - set(definitions), key=self._order.numbers.__getitem__)
         self._forming.claim(stage)
 
-    def _stored_copies(self, translator: Translator, members: list[Definition]) -> dict[Definition, Store]:
+    def _stored_copies(self, translator: StreamedTranslator, members: list[Definition]) -> dict[Definition, Store]:
         """The equations that only regroup a member, as a list of tokens does its blocks. They are stored straight."""
         found = {}
         for copy in (each for each in self._nest.definitions if each not in members and each not in self.claimed):
             if (source := copied_from(copy)) in members and source and self._forming.may_share_a_stage(copy, source):
                 value = translator.in_place(source)
                 if placed := inverse_of(copy, value.operands):
-                    found[copy] = Store(placed[0], translator(value), placed[1])
+                    found[copy] = translator.store(placed[0], translator(value), placed[1])
         return found
 
     def _spared(self, absorbed: set[Definition], members: list[Definition], chain: Chain) -> list[Definition]:
@@ -269,12 +269,12 @@ class _Finder:
         return sorted(absorbed - needed, key=self._order.numbers.__getitem__)
 
 
-def _own_axes(translator: Translator, seed: Definition) -> dict[Axis, Axis]:
+def _own_axes(translator: StreamedTranslator, seed: Definition) -> dict[Axis, Axis]:
     own = (*translator.axis_map.fixed, translator.axis_map.loop)
     return {axis: axis if axis in own else translator.column(axis.size or 0) for axis in seed.axes}
 
 
-def _matching(translator: Translator, reader: Definition, read: Expression) -> dict[Axis, Axis]:
+def _matching(translator: StreamedTranslator, reader: Definition, read: Expression) -> dict[Axis, Axis]:
     axis_map, theirs = translator.axis_map, translator.members[read.detail]
     found = {
         index.detail: theirs[axis]
@@ -288,28 +288,23 @@ def _matching(translator: Translator, reader: Definition, read: Expression) -> d
         if length is not found[axis].length or (axis.capacity is not axis.length and axis is not axis_map.loop):
             raise Unchainable
     matched = set(found.values())
-    if len(matched) < len(found) or matched - translator.columns - {axis_map.loop} != set(axis_map.fixed):
+    if len(matched) < len(found) or matched - axis_map.columns(matched) - {axis_map.loop} != set(axis_map.fixed):
         raise Unchainable
     translator.column_of(*map(algebra.at, matched))
     return found
 
 
-def _only_last_step(translator: Translator, definition: Definition, wanted: list[Expression]) -> Axis | None:
+def _only_last_step(translator: StreamedTranslator, definition: Definition, wanted: list[Expression]) -> Axis | None:
     """The equation's loop, if nothing outside the chain reads it before the end of that."""
     axis_map = translator.axis_map
     loop = next((own for own, axis in translator.members[definition].items() if axis is axis_map.loop), None)
     if loop is None or axis_map.cut or loop.kind != "sequential" or definition.kind in ("result", "stacked"):
         return None
-    at_end = (
-        indices[loop] is algebra.subtract(algebra.substitute(loop.length, indices), 1)
-        for indices in map(indices_of, wanted)
-    )
-    return loop if all(at_end) else None
+    return loop if reads_only_the_end(wanted, loop) else None
 
 
-def _store(translator: Translator, definition: Definition, rolling_axis: Axis | None) -> Store:
+def _store(translator: StreamedTranslator, definition: Definition, rolling_axis: Axis | None) -> Store:
     target, condition, loop = translator.in_place(definition), algebra.TRUE, translator.axis_map.loop
     if rolling_axis and loop:
-        target = algebra.substitute(target, {loop: algebra.subtract(loop.length, 1)})
-        condition = algebra.less(0, loop.length)
-    return Store(target, translator(target), condition)
+        target, condition = at_the_end(target, loop)
+    return translator.store(target, translator(target), condition)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
+from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir import algebra
 from fractalnb.ir.chain import Exponential, Masking, steps_in
 from fractalnb.ir.expression import Expression, is_exact
 from fractalnb.specialize.analysis.contractions import unwidened
 from fractalnb.specialize.analysis.operands import is_half
-from fractalnb.specialize.schedule.chains.builder import StepBuilder, widened
+from fractalnb.specialize.schedule.chains.streamed.builder import StepBuilder, widened
 
-FLOAT32 = np.dtype(np.float32)
 # A factor within this many binades of 1 can move past a maximum or an exponential without overflowing.
 _MILD = 2.0**20
 _TINY, _LIFT = 2.0**-100, 2.0**64
@@ -21,12 +19,6 @@ _TINY, _LIFT = 2.0**-100, 2.0**64
 
 def _is(part: Expression, name: str) -> bool:
     return part.operation == "pointwise" and part.detail == name
-
-
-def unrounded(value: Expression) -> Expression:
-    """A half value less its last rounding, for those who round it anyway."""
-    rounds = is_half(value) and value.operation == "cast" and value.operands[0].dtype == FLOAT32
-    return value.operands[0] if rounds else value
 
 
 def scaled(value: Expression) -> tuple[Expression, float]:
@@ -78,7 +70,7 @@ def _mask(builder: StepBuilder, part: Expression) -> Expression:
     if steps_in(condition) or not (column and column in kept.axes and algebra.is_constant(fill)):
         return part
     inner, scale = scaled(kept) if math.isinf(fill.detail) or not fill.detail else (kept, 1.0)
-    masked = builder.step(Masking, inner, column, condition, condition=condition, fill=widened(fill))
+    masked = builder.step(Masking, inner, column, condition=condition, fill=widened(fill))
     return _rescaled(masked, inner, scale) if is_half(inner) else masked
 
 
@@ -90,8 +82,7 @@ def _rescaled(value: Expression, like: Expression, scale: float) -> Expression:
 
 def _is_a_shift(builder: StepBuilder, part: Expression) -> bool:
     """Whether it is one number for each row, or for each column."""
-    rows = (*builder.axis_map.rows, *builder.axis_map.lines)
-    return not builder.column_of(part) or (part.axes.isdisjoint(rows) and part.operation == "read")
+    return not builder.column_of(part) or (not builder.axis_map.has_rows(part.axes) and part.operation == "read")
 
 
 def _exponential(builder: StepBuilder, part: Expression) -> Expression:
@@ -102,7 +93,7 @@ def _exponential(builder: StepBuilder, part: Expression) -> Expression:
         return builder.step(Exponential, inner, column, scale=scale)
     tile, shift = argument.operands
     inner, scale = scaled(tile)
-    return builder.step(Exponential, inner, column, shift, scale=scale, shift=widened(shift))
+    return builder.step(Exponential, inner, column, scale=scale, shift=widened(shift))
 
 
 def _quotient(builder: StepBuilder, part: Expression) -> Expression:

@@ -1,4 +1,4 @@
-"""The cost model of chains: how a block holds one within its registers and shared memory, if it can."""
+"""The cost model of streamed chains: how a block holds one within its registers and shared memory, if it can."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from fractalnb.ir.tile import BOX, SLICE
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.instructions import tensor_instruction
 from fractalnb.specialize.analysis.operands import is_half, is_zero
-from fractalnb.specialize.schedule.chains.builder import Unchainable
-from fractalnb.specialize.schedule.chains.operands import place_left, place_right
-from fractalnb.specialize.schedule.chains.order import all_stores, leading_products, trailing_products
+from fractalnb.specialize.schedule.chains.streamed.operands import place_left, place_right
+from fractalnb.specialize.schedule.chains.streamed.order import leading_products, trailing_products
+from fractalnb.specialize.schedule.chains.translation import Unchainable
 from fractalnb.specialize.schedule.costs.panels import Panel
 
 PIECE = 128  # of a column that is cut
@@ -44,12 +44,8 @@ def choose_shape(chain: Chain, schedule: Schedule, target: Target) -> ChainShape
         raise Unchainable("products stay on the chip only if all their operands are float16 or bfloat16")
     if not all(place_right(chain, product, each) for product in chain.products for each in product.factors):
         raise Unchainable("an operand does not lie in evenly spaced rows")
-    weights = sum(
-        2 * (each.inner.size or 0) * (product.column.size or 0)
-        for product in chain.products
-        for each in product.factors
-        if product.column
-    )
+    sides = ((each.inner, product.column) for product in chain.products for each in product.factors)
+    weights = sum(2 * (depth.size or 0) * (column.size or 0) for depth, column in sides)
     if not over_list and weights > _MOST_WEIGHT_BYTES:
         raise Unchainable("its weights are too large for every block to read them all")
     for shape in _candidates(chain, instruction, schedule, over_list):
@@ -60,9 +56,8 @@ def choose_shape(chain: Chain, schedule: Schedule, target: Target) -> ChainShape
 
 def _held_columns(chain: Chain) -> list[Axis]:
     """Those that some value in registers has."""
-    found = [step.column for step in chain.steps]
+    found = [step.column for step in (*chain.states, *chain.steps)]
     found += [step.along for step in chain.steps if isinstance(step, Reduction)]
-    found += [chain.column_of(store.target) for store in all_stores(chain)]
     found += [each.depth for product in chain.products for each in product.factors if not place_left(chain, each)]
     return [axis for axis in dict.fromkeys(found) if axis]
 
@@ -74,7 +69,7 @@ def _candidates(
     axis_map, columns = chain.axis_map, _held_columns(chain)
     cut = axis_map.loop if axis_map.cut else None
     summed = {each.depth for product in chain.products for each in product.factors}
-    summed |= {step.along for step in chain.steps if isinstance(step, Reduction) and step.along}
+    summed |= {step.along for step in chain.steps if isinstance(step, Reduction)}
     free = [axis for axis in columns if axis not in summed and axis is not cut]
     split = max(free, key=lambda axis: axis.size or 0) if free and over_list else None
     tall = axis_map.rows or math.prod(axis.size or 0 for axis in axis_map.lines) > BOX
@@ -126,7 +121,7 @@ def _pipelines(chain: Chain, shape: ChainShape) -> dict[PipelineKey, tuple[Opera
             if left := place_left(chain, each):
                 found[each.left] = OperandPipeline(left.buffer.name, shape.rows, -(-extent(each.depth) // BOX)), False
             right = place_right(chain, product, each)
-            assert right is not None and product.column is not None
+            assert right is not None
             rows = extent(product.column if right.contiguous is each.inner else each.inner)
             pipeline = OperandPipeline(right.buffer.name, rows, -(-extent(right.contiguous) // BOX))
             found[product, number] = pipeline, product.inside
@@ -143,7 +138,7 @@ def _owners(
         for product in (step for step in own.steps if isinstance(step, Product)):
             for number, each in enumerate(product.factors):
                 placed, (pipeline, _) = place_right(chain, product, each), pipelines[product, number]
-                assert placed is not None and product.column is not None
+                assert placed is not None
                 sizes = (each.inner.size, product.column.size)[:: 1 if placed.contiguous is each.inner else -1]
                 tile = placed.map(pipeline.rows), placed.first_row, placed.first_element, placed.present, placed.limit
                 if (first := firsts.setdefault((tile, sizes), (product, number))) != (product, number):

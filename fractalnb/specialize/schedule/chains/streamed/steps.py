@@ -1,8 +1,7 @@
-"""Equations as the steps of a chain: each read of a member is replaced by what it computes."""
+"""Equations as the steps of a streamed chain: each read of a member is replaced by what it computes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,21 +9,20 @@ import numpy as np
 
 from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import AxisMap, Factors, Outcome, Product, Reduction, State, Step
+from fractalnb.ir.chain import AxisMap, Factors, Held, Outcome, Product, Reduction, State, column_axis
 from fractalnb.ir.expression import Axis, Expression, closure, find, is_exact
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.ir.tile import in_registers
 from fractalnb.specialize.analysis.contractions import SMALLEST_SIDE, factors_of
 from fractalnb.specialize.analysis.dependence import indices_of
 from fractalnb.specialize.analysis.ranges import as_ramp, is_made_of_ramps
-from fractalnb.specialize.analysis.reductions import COMBINE
-from fractalnb.specialize.schedule.chains import rules
-from fractalnb.specialize.schedule.chains.builder import StepBuilder, Unchainable, widened
+from fractalnb.specialize.analysis.reductions import COMBINE, identity
+from fractalnb.specialize.schedule.chains.streamed import rules
+from fractalnb.specialize.schedule.chains.streamed.builder import StepBuilder, widened
+from fractalnb.specialize.schedule.chains.translation import Unchainable
 
-IDENTITY = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
-
-class Translator(StepBuilder):
+class StreamedTranslator(StepBuilder):
     """`members` are the equations so far. `absorbs` says which others may be computed again where they are read."""
 
     def __init__(self, nest: Nest, axis_map: AxisMap, absorbs: Callable[[Definition], bool], quick: bool) -> None:
@@ -32,35 +30,31 @@ class Translator(StepBuilder):
         self._nest, self._absorbs = nest, absorbs
         self.members: dict[Definition, dict[Axis, Axis]] = {}  # for each of its axes, the chain's
         self.absorbed: set[Definition] = set()
-        self._known: dict[Expression, Expression] = {}
-        self._states: dict[Definition, tuple[Expression, Expression]] = {}
+        self._outcomes: dict[State, Expression] = {}
 
     def checkpoint(self) -> tuple[dict[Any, Any], ...]:
-        return dict(self.members), dict(self._known), dict(self._states)
+        return dict(self.members), dict(self._known), dict(self.states)
 
     def restore(self, checkpoint: tuple[dict[Any, Any], ...]) -> None:
-        self.members, self._known, self._states = checkpoint
+        self.members, self._known, self.states = checkpoint
+
+    def column(self, size: int, inner: bool = False) -> Axis:
+        loop = self.axis_map.loop
+        is_the_loop = self.axis_map.cut and loop and loop.size == size and loop.kind == "leaf" and not inner
+        return loop if loop and is_the_loop else column_axis(size, inner)
 
     def in_place(self, definition: Definition) -> Expression:
         return algebra.read(definition, (algebra.at(self.members[definition][axis]) for axis in definition.axes))
 
-    def __call__(self, part: Expression) -> Expression:
-        if part.planned or part.operation == "constant":
-            return part
-        if part not in self._known:
-            outside = self._label
-            self._label = self._nest.labels.get(part, outside)
-            try:
-                found = self._translate(part)
-            finally:
-                self._label = outside
-            self.column_of(found)
-            self._known[part] = algebra.cast(found, part.dtype)
-        return self._known[part]
-
     def _translate(self, part: Expression) -> Expression:
+        with self.labelled(self._nest.labels.get(part, self._label)):
+            found = self._translate_operation(part)
+        self.column_of(found)
+        return found
+
+    def _translate_operation(self, part: Expression) -> Expression:
         if self._is_of_the_row(part):
-            return self.step(Step, part, None)
+            return self.step(Held, part, None)
         match part.operation:
             case "read" if isinstance(part.detail, Definition):
                 return self._read(part)
@@ -103,15 +97,12 @@ class Translator(StepBuilder):
             return self._absorb(read) or algebra.read(definition, map(self, read.operands))
         moment = self._moment(read)
         if moment != "now":
-            return self._state(definition, None)[moment == "after"]
+            return self._at(moment, self._state(definition, None))
         return self._inline(definition, indices)
 
     def _inline(self, definition: Definition, indices: dict[Axis, Expression]) -> Expression:
-        outside, self._label = self._label, (definition.name, definition.location)
-        try:
+        with self.labelled((definition.name, definition.location)):
             return self(algebra.substitute(definition.body, indices))
-        finally:
-            self._label = outside
 
     def _moment(self, read: Expression) -> str:
         """Whether a member is read "now", as the round "before" left it, or "after" the loop."""
@@ -124,7 +115,7 @@ class Translator(StepBuilder):
                 moment = "before"
             elif axis is axis_map.loop and not axis_map.cut and index is algebra.subtract(axis.length, 1):
                 moment = "after"
-            elif axis in self.columns and self._is_slice(index, own):
+            elif axis_map.columns([axis]) and self._is_slice(index, own):
                 aligned = False
             else:
                 raise Unchainable(f"{read.detail.name} is also read at other rows or steps than those that compute it")
@@ -133,7 +124,8 @@ class Translator(StepBuilder):
         return moment
 
     def _is_slice(self, index: Expression, axis: Axis) -> bool:
-        return index.planned and index.axes <= self.columns and index.low >= 0 and index.high < (axis.size or 0)
+        of_columns = index.planned and self.axis_map.columns(index.axes) == index.axes
+        return of_columns and index.low >= 0 and index.high < (axis.size or 0)
 
     def _absorb(self, read: Expression) -> Expression | None:
         """An equation with a value for each row and round would take far more memory than the chain's arguments.
@@ -145,7 +137,7 @@ class Translator(StepBuilder):
             self._is_slice(index, axis) or (index.operation == "axis" and self._same_length(axis, index, indices))
             for axis, index in indices.items()
         )
-        large = axis_map.loop in read.axes and not read.axes.isdisjoint((*axis_map.rows, *axis_map.lines))
+        large = axis_map.loop in read.axes and axis_map.has_rows(read.axes)
         if not (in_place and (large or is_made_of_ramps(self._nest, read.detail)) and self._absorbs(read.detail)):
             return None
         try:
@@ -173,34 +165,37 @@ class Translator(StepBuilder):
         ):
             return None
         initial = self(initial)
-        before, after = self._state(read.detail, initial)
-        return (after if moment == "after" else before) if before.detail.body is widened(initial) else None
+        state = self._state(read.detail, initial)
+        return self._at(moment, state) if state.body is widened(initial) else None
 
-    def _state(self, definition: Definition, initial: Expression | None) -> tuple[Expression, Expression]:
-        if definition not in self._states:
-            place = self.in_place(definition)
+    def _at(self, moment: str, state: State) -> Expression:
+        return self._outcomes[state] if moment == "after" else algebra.read_in_place(state)
+
+    def _state(self, definition: Definition, initial: Expression | None) -> State:
+        if definition not in self.states:
             initial = initial or algebra.constant(0, definition.dtype)
-            outside, self._label = self._label, (definition.name, definition.location)
-            self._states[definition] = self._new_state(initial, self.column_of(place, initial))
-            self._label = outside
-        return self._states[definition]
+            with self.labelled((definition.name, definition.location)):
+                self.states[definition] = self._new_state(initial, self.column_of(self.in_place(definition), initial))
+        return self.states[definition]
 
     def close_states(self) -> None:
         """Give each state its update. They are left open until now because an update reads its own state."""
-        while waiting := [each for each, (before, _) in self._states.items() if before.detail.update is None]:
-            self._states[waiting[0]][0].detail.update = self(self.in_place(waiting[0]))
+        while waiting := [each for each, state in self.states.items() if state.update is None]:
+            self.states[waiting[0]].update = self(self.in_place(waiting[0]))
 
-    def _new_state(self, initial: Expression, column: Axis | None) -> tuple[Expression, Expression]:
+    def _new_state(self, initial: Expression, column: Axis | None) -> State:
         if self.varies(initial) or (column and column is self.axis_map.loop):
             raise Unchainable("a state is too wide for the registers")
-        before = self.step(State, initial, column, inside=True)
-        return before, self.step(Outcome, before, column, inside=False)
+        before = self.step(State, initial, column)
+        state: State = before.detail
+        self._outcomes[state] = self.step(Outcome, before, column)
+        return state
 
     def _carried(self, kind: str, dtype: np.dtype, column: Axis | None, term: Expression) -> Expression:
         """`term`, combined over all rounds."""
-        before, after = self._new_state(algebra.constant(IDENTITY[kind], in_registers(dtype)), column)
-        before.detail.update = algebra.pointwise(COMBINE[kind], before, widened(term))
-        return after
+        state = self._new_state(algebra.constant(identity(kind, dtype), in_registers(dtype)), column)
+        state.update = algebra.pointwise(COMBINE[kind], algebra.read_in_place(state), widened(term))
+        return self._outcomes[state]
 
     # Products and reductions
 
@@ -219,7 +214,7 @@ class Translator(StepBuilder):
         depth = self._along(count, inner=not self._is_held(left))
         inner = depth if depth is self.axis_map.loop else self._along(count, inner=True)
         right = algebra.substitute(right, {bound: algebra.at(inner)})
-        if self._is_held(right) or not set(closure(right.axes)).isdisjoint((*self.axis_map.rows, *self.axis_map.lines)):
+        if self._is_held(right) or self.axis_map.has_rows(closure(right.axes)):
             raise Unchainable("the right operand of a product is computed in the chain, or differs from row to row")
         if find("reduce", right) or find("dot", right):
             raise Unchainable("the right operand of a product is itself a sum")
@@ -230,7 +225,7 @@ class Translator(StepBuilder):
 
     def _product(self, pairs: Sequence[algebra.Pair], dtype: np.dtype, count: Expression | None = None) -> Expression:
         factors = [self._factors(left, right, bound, count or bound.length) for left, right, bound in pairs]
-        columns = {axis for each in factors for axis in each.right.axes & self.columns - {each.inner}}
+        columns = {axis for each in factors for axis in self.axis_map.columns(each.right.axes - {each.inner})}
         if len(columns) != 1:
             raise Unchainable("a product's columns are not those of a tile")
         (column,) = columns
@@ -238,8 +233,7 @@ class Translator(StepBuilder):
         total = None
         for summed in (True, False):
             if own := [each for each in factors if (each.depth is self.axis_map.loop) == summed]:
-                operands = [operand for each in own for operand in (each.left, each.right)]
-                part = self.step(Product, zero, column, *operands, factors=own)
+                part = self.step(Product, zero, column, factors=own)
                 part = self._carried("sum", dtype, column, part) if summed else part
                 total = algebra.pointwise("add", total, part) if total else part
         assert total is not None
@@ -251,8 +245,8 @@ class Translator(StepBuilder):
         if count.high < SMALLEST_SIDE or (axis_map.loop and count is axis_map.loop.length and not axis_map.cut):
             return None
         for left, right in (factors, factors[::-1]) if factors else ():
-            shared = right.axes.isdisjoint((*axis_map.rows, *axis_map.lines))
-            if shared and bound in right.axes and right.axes & self.columns and not left.axes & self.columns:
+            shared = bound in right.axes and not axis_map.has_rows(right.axes)
+            if shared and axis_map.columns(right.axes) and not axis_map.columns(left.axes):
                 return self._product([(left, right, bound)], term.dtype, count)
         return None
 
@@ -263,13 +257,13 @@ class Translator(StepBuilder):
         if kind == "sum" and (product := self._as_product(term, bound, count)):
             return product
         along = self._along(count)
-        if along in part.axes or (along in self.columns and self.column_of(part)):
+        if along in part.axes or (self.axis_map.columns([along]) and self.column_of(part)):
             raise Unchainable("a reduction differs from column to column")
         term = self(algebra.substitute(term, {bound: algebra.at(along)}))
-        if along not in self.columns:
+        if not self.axis_map.columns([along]):
             return self._carried(kind, part.dtype, self.column_of(term), term)
         inner, scale = rules.scaled(term) if kind != "sum" else (term, 1.0)
-        reduced = self.step(Reduction, inner, None, algebra.at(along), operator=kind, along=along)
+        reduced = self.step(Reduction, inner, None, operator=kind, along=along)
         if along is self.axis_map.loop:
             reduced = self._carried(kind, part.dtype, None, reduced)
         return rules.times(reduced, scale)

@@ -1,4 +1,4 @@
-"""Equations as the steps of a product graph, in the program's order.
+"""Equations as the steps of a staged chain, in the program's order.
 
 A value that follows from a product is computed once and held. Any other is computed again wherever it is read, from
 what has been fetched, since that takes no registers in between.
@@ -9,46 +9,47 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir import algebra
-from fractalnb.ir.expression import Axis, Expression, find, follows_from_indices, is_exact, subexpressions
-from fractalnb.ir.graph import (
+from fractalnb.ir.chain import (
+    ROW,
     SIDE,
-    WARPS,
+    AxisMap,
     ColumnReduction,
+    Factors,
     Fetched,
     Held,
     Inverse,
-    Operand,
     Outcome,
     Product,
-    ProductGraph,
-    RowReduction,
+    Reduction,
     Staged,
     State,
-    needs,
+    Step,
+    column_axis,
+    steps_in,
 )
-from fractalnb.ir.nest import Definition, Graph
+from fractalnb.ir.expression import Axis, Expression, find, follows_from_indices, is_exact, subexpressions
+from fractalnb.ir.nest import Definition, StagedLoop
+from fractalnb.ir.tile import WARP, WARP_GROUP
 from fractalnb.specialize.analysis.contractions import unwidened
 from fractalnb.specialize.analysis.dependence import indices_of
 from fractalnb.specialize.analysis.operands import COPY_ELEMENTS, is_half, unbroken_run
 from fractalnb.specialize.analysis.reductions import COMBINE
-from fractalnb.specialize.schedule.forming import Unfit
+from fractalnb.specialize.schedule.chains.translation import S, Translator, Unchainable
 
-S = TypeVar("S", bound=Held | Staged)
-_INNERMOST = 1 << 31
+_WARPS = WARP_GROUP // WARP
+_WARP_AXIS = Axis("warp", ROW.number - 1, "leaf", algebra.constant(_WARPS), algebra.constant(_WARPS))
 _WIDEST = 256
 _WORTH_HOLDING = 2  # operations
 
 
-def unfit_graph(graph: Graph, reason: str) -> Unfit:
-    return Unfit(graph.loop, f"each product of a chunk goes through memory, as {reason}")
-
-
-def _axis(name: str, number: int, size: int) -> Axis:
-    return Axis(name, _INNERMOST + number, "leaf", algebra.constant(size), algebra.constant(size))
+def column_for(size: int | None) -> Axis:
+    if not size or size % SIDE or size > _WIDEST:
+        raise Unchainable(f"a side of {size} is too long for the registers")
+    return column_axis(size)
 
 
 def leaves_of(definition: Definition) -> list[Axis]:
@@ -86,37 +87,27 @@ def _is_along_a_side(part: Expression) -> bool:
 
 
 def _is_held(value: Expression) -> bool:
-    return any(isinstance(read.detail, Held) for read in find("read", value))
+    return any(isinstance(step, Held) for step in steps_in(value))
 
 
-class Translator:
+class StagedTranslator(Translator):
     """`unfetched` are reads of global memory for which shared memory has no room."""
 
-    def __init__(self, marked: Graph, members: Sequence[Definition], unfetched: Collection[Any] = ()) -> None:
+    def __init__(self, marked: StagedLoop, members: Sequence[Definition], unfetched: Collection[Expression]) -> None:
         last = marked.axes[-1]
-        self.graph = ProductGraph(_axis("row", 0, SIDE), last if last.kind == "sequential" else marked.inner)
-        self._marked, self._members, self._unfetched = marked, set(members), unfetched
-        self._held: dict[Definition, tuple[dict[Axis, Axis], Expression]] = {}  # its axes as the graph's, its value
-        self._states: dict[Definition, State] = {}
+        super().__init__(AxisMap((), (), (ROW,), last if last.kind == "sequential" else marked.inner))
+        self.steps: list[Step] = []  # in the order in which they are made, with the states and what is fetched
+        self._inner, self._members, self._unfetched = marked.inner, set(members), unfetched
+        self._held: dict[Definition, tuple[dict[Axis, Axis], Expression]] = {}  # its axes as the chain's, its value
         self._staged: dict[Expression, Staged] = {}
-        self._known: dict[Expression, Expression] = {}
         self._products: dict[tuple[Any, ...], Expression] = {}
         self._uses = Counter(read.detail for each in members for read in find("read", each.body))
-        self._label: Definition = members[0]
-
-    def unfit(self, reason: str) -> Unfit:
-        return unfit_graph(self._marked, reason)
-
-    def column(self, size: int | None) -> Axis:
-        if not size or size % SIDE or size > _WIDEST:
-            raise self.unfit(f"a side of {size} is too long for the registers")
-        return self.graph.columns.setdefault(size, _axis("column", size, size))
 
     # Equations
 
     def add(self, member: Definition, stored: bool) -> None:
         """Compute it now, unless it is better computed where it is read."""
-        self._label = member
+        self._label = member.name, member.location
         body = _converted(member.body)
         if all(map(_factors, self._terms(body))) and self._uses[member] == 1 and not stored:
             return
@@ -129,7 +120,7 @@ class Translator:
         value = self(algebra.substitute(member.body, {own: algebra.at(axis) for own, axis in axes.items()}))
         inner = _converted(value)
         if inner.operation != "read" and (is_shared or _is_held(value)):
-            value = self._step(Held, value, self._axes_of(value))
+            value = self._step(Held, value, self.axes_of(value))
         self._held[member] = axes, value
 
     def _work(self, root: Expression) -> int:
@@ -140,21 +131,18 @@ class Translator:
         return sum(part.operation == "pointwise" for part in parts) + sum(self._work(each.body) for each in free)
 
     def close(self) -> None:
-        for member, state in self._states.items():
+        for member, state in self.states.items():
             axes = dict(zip(leaves_of(member), state.axes, strict=True))
             state.update = self.value_of(member, axes)
 
     def value_of(self, member: Definition, axes: dict[Axis, Axis]) -> Expression:
-        self._label = member
+        self._label = member.name, member.location
         if member not in self._held and self._anchors(member.body):
             # It is rounded where it lies, and only then transposed.
             own = self.orientation(member.body, leaves_of(member))
             body = algebra.substitute(member.body, {axis: algebra.at(other) for axis, other in own.items()})
             return self._moved(self(body), {other: algebra.at(axes[axis]) for axis, other in own.items()})
         return self(algebra.read(member, [algebra.at(axes.get(axis, axis)) for axis in member.axes]))
-
-    def state_of(self, member: Definition) -> State | None:
-        return self._states.get(member)
 
     def _anchors(self, root: Expression) -> list[Sequence[Axis | None]]:
         """For each held value or product that `root` needs, which of the axes of `root` it has as rows and columns."""
@@ -175,49 +163,36 @@ class Translator:
                 elif member not in self._held:
                     yield from self._find_anchors(algebra.substitute(member.body, indices))
                 elif _is_held(self._held[member][1]):
-                    axes = {
-                        axis is self.graph.row: tile_axis(indices[own]) for own, axis in self._held[member][0].items()
-                    }
+                    axes = {axis is ROW: tile_axis(indices[own]) for own, axis in self._held[member][0].items()}
                     yield axes.get(True), axes.get(False)
 
     def orientation(self, body: Expression, axes: Sequence[Axis]) -> dict[Axis, Axis]:
-        """The graph's axis for each of `axes`, so that what `body` reads need not be transposed."""
+        """The chain's axis for each of `axes`, so that what `body` reads need not be transposed."""
         if len(axes) > 2:
-            raise self.unfit("a value has more axes than rows and columns")
+            raise Unchainable("a value has more axes than rows and columns")
         anchors = sorted(self._anchors(body), key=lambda own: own[-1] is None)
         rows = [own[0] for own in anchors if own[0] and own[0] in axes]
         if len(axes) == 1 and _is_along_a_side(_converted(body)) and not _factors(_converted(body)):
             (_, depth), term = _converted(body).detail, _converted(body).operands[0]
-            rows = [own for own, axis in self.orientation(term, [*axes, depth]).items() if axis is self.graph.row]
+            rows = [own for own, axis in self.orientation(term, [*axes, depth]).items() if axis is ROW]
             rows = [own for own in rows if own in axes]
         else:
             rows += [axis for axis in axes if axis.size == SIDE]
         if len(axes) == 2 and not rows:
-            raise self.unfit("a matrix has no side of 64")
-        return {axis: self.graph.row if rows and axis is rows[0] else self.column(axis.size) for axis in axes}
+            raise Unchainable("a matrix has no side of 64")
+        return {axis: ROW if rows and axis is rows[0] else column_for(axis.size) for axis in axes}
 
-    def _axes_of(self, value: Expression) -> tuple[Axis, ...]:
-        column = self.graph.column_of(value)
-        return *[self.graph.row] * (self.graph.row in value.axes), *filter(None, [column])
+    def axes_of(self, value: Expression) -> tuple[Axis, ...]:
+        return *[ROW] * (ROW in value.axes), *filter(None, [self.column_of(value)])
 
-    def _new(self, kind: type[S], body: Expression, axes: Sequence[Axis], **parts: Any) -> S:
-        return kind(self._label.name, tuple(axes), body, self._label.location, **parts)
-
-    def _step(self, kind: type[Held], body: Expression, axes: Sequence[Axis], **parts: Any) -> Expression:
-        self.graph.steps.append(step := self._new(kind, body, axes, **parts))
+    def _step(self, kind: type[Step], body: Expression, axes: Sequence[Axis], **parts: Any) -> Expression:
+        self.steps.append(step := self.new(kind, body, axes, **parts))
         return algebra.read_in_place(step)
 
     # Expressions
 
-    def __call__(self, part: Expression) -> Expression:
-        if part.planned or part.operation == "constant":
-            return part
-        if part not in self._known:
-            self._known[part] = algebra.cast(self._translate(part), part.dtype)
-        return self._known[part]
-
     def _translate(self, part: Expression) -> Expression:
-        if self._is_outside(part) or (len(self._axes_of(part)) == 1 and self._needs_only_outside(part)):
+        if self._is_outside(part) or (len(self.axes_of(part)) == 1 and self._needs_only_outside(part)):
             return self._fetch(part)
         if part.operation == "read":
             return self._read(part)
@@ -244,7 +219,7 @@ class Translator:
             return algebra.choose(condition, part, algebra.constant(0, part.dtype)) if outside else part
 
         if not follows_from_indices(condition) and any(map(self._is_outside, find("read", side))):
-            raise self.unfit("what it reads follows from data")
+            raise Unchainable("what it reads follows from data")
         return algebra.rewrite(side, rule, {})
 
     def _opened(self, part: Expression) -> Expression:
@@ -268,17 +243,15 @@ class Translator:
             return follows_from_indices(part.operands[0]) and all(
                 self._is_outside(x) or x.operation == "constant" for x in part.operands[1:]
             )
-        return (
-            part.operation == "read" and part.detail not in self._members and not isinstance(part.detail, Held | Staged)
-        )
+        return part.operation == "read" and part.detail not in self._members and not isinstance(part.detail, Step)
 
     def _needs_only_outside(self, part: Expression) -> bool:
         reads = find("read", part)
         return bool(reads) and not part.reduces and part.dtype == FLOAT32 and all(map(self._is_outside, reads))
 
     def _is_carried(self, read: Expression) -> bool:
-        loop = self.graph.loop
-        if loop is None or loop is self._marked.inner or read.operation != "read" or read.detail not in self._members:
+        loop = self.axis_map.loop
+        if loop is None or loop is self._inner or read.operation != "read" or read.detail not in self._members:
             return False
         return indices_of(read)[loop] is algebra.subtract(algebra.at(loop), 1)
 
@@ -287,7 +260,7 @@ class Translator:
         if isinstance(member, Held):
             return read
         if any(index is not algebra.at(axis) for axis, index in indices.items() if axis.kind != "leaf"):
-            raise self.unfit(f"{member.name} is read by another task, or at another step")
+            raise Unchainable(f"{member.name} is read by another task, or at another step")
         if member not in self._held:
             return self(algebra.substitute(member.body, indices))
         axes, value = self._held[member]
@@ -299,39 +272,39 @@ class Translator:
             return value
         if not _is_held(value):
             return algebra.substitute(value, indices)
-        axes = self._axes_of(value)
-        swaps = len(axes) == 2 and [indices[axis].detail for axis in axes[::-1]] == [self.graph.row, self.column(SIDE)]
+        axes = self.axes_of(value)
+        swaps = len(axes) == 2 and [indices[axis].detail for axis in axes[::-1]] == [ROW, column_for(SIDE)]
         staged = self._stage(value if swaps and is_half(value) else algebra.cast(value, FLOAT32))
         return algebra.read(staged, [indices[axis] for axis in axes])
 
     def _state(self, condition: Expression, initial: Expression, read: Expression) -> Expression:
-        member, indices, loop = read.detail, indices_of(read), self.graph.loop
+        member, indices, loop = read.detail, indices_of(read), self.axis_map.loop
         assert loop is not None
         leaves = leaves_of(member)
         if condition is not algebra.equal(algebra.at(loop), 0) or len(leaves) != 2 or leaves[0].size != SIDE:
-            raise self.unfit(f"the state {member.name} is no matrix of 64 rows")
-        axes = self.graph.row, self.column(leaves[1].size)
-        if member not in self._states:
+            raise Unchainable(f"the state {member.name} is no matrix of 64 rows")
+        axes = ROW, column_for(leaves[1].size)
+        if member not in self.states:
             moved = {indices[own].detail: algebra.at(axis) for own, axis in zip(leaves, axes, strict=True)}
             start = algebra.substitute(initial, moved)
             if any(each.detail in self._members for each in find("read", start)):
-                raise self.unfit(f"the state {member.name} starts from a value of its own loop")
-            self._states[member] = State(member.name, axes, start, member.location)
-            self.graph.states.append(self._states[member])
-        value = algebra.read_in_place(self._states[member])
+                raise Unchainable(f"the state {member.name} starts from a value of its own loop")
+            with self.labelled((member.name, member.location)):
+                self.states[member] = self._step(State, start, axes).detail
+        value = algebra.read_in_place(self.states[member])
         return self._moved(value, {axis: indices[own] for own, axis in zip(leaves, axes, strict=True)})
 
     # Shared memory
 
     def _stage(self, value: Expression) -> Staged:
         if value not in self._staged:
-            self._staged[value] = self._at_once(self._new(Staged, value, self._axes_of(value)))
+            self._staged[value] = self._at_once(self.new(Staged, value, self.axes_of(value)))
         return self._staged[value]
 
     def _at_once(self, step: S) -> S:
         """Add a step as soon as what it takes from registers is there, so that those are free again."""
-        steps, sources = self.graph.steps, needs(step)
-        earliest = max((steps.index(each) + 1 for each in sources if each in steps), default=0)
+        steps, sources = self.steps, step.needs
+        earliest = max((steps.index(each) + 1 for each in sources if not isinstance(each, State | Fetched)), default=0)
         steps.insert(earliest if any(isinstance(each, Held) for each in sources) else len(steps), step)
         return step
 
@@ -343,23 +316,23 @@ class Translator:
             *rows, column = order
             if any(axis.size != SIDE for axis in rows):
                 continue
-            own = [*[self.graph.row] * len(rows), self.column(column.size)]
+            own = [*[ROW] * len(rows), column_for(column.size)]
             body = algebra.substitute(part, {axis: algebra.at(new) for axis, new in zip(order, own, strict=True)})
-            copies = all(unbroken_run(each, self.column(SIDE)) >= COPY_ELEMENTS for each in boxes_of(self.graph, body))
+            boxes = boxes_of(body, column.size or 0)
+            copies = all(unbroken_run(each, column_axis(SIDE)) >= COPY_ELEMENTS for each in boxes)
             if not rows:
                 copies, body = copies and part.dtype == FLOAT32, algebra.cast(body, FLOAT32)
-            if (copies or not rows) and key_of(body) not in self._unfetched:
+            if (copies or not rows) and body not in self._unfetched:
                 if body not in self._staged:
                     name = next((read.detail.name for read in find("read", body)), "fetched")
-                    fetched = Fetched(name, tuple(own), body, self._label.location, asynchronous=copies)
-                    self._staged[body] = fetched
-                    self.graph.fetched.append(fetched)
+                    with self.labelled((name, self._label[1])):
+                        self._staged[body] = self._step(Fetched, body, own, asynchronous=copies).detail
                 found = self._staged[body]
                 return (found, order) if isinstance(found, Fetched) else None
         return None
 
     def _fetch(self, part: Expression) -> Expression:
-        axes, loop = self._axes_of(part), self.graph.loop
+        axes, loop = self.axes_of(part), self.axis_map.loop
         if not axes and loop and loop in part.axes:
             return self._carried_ahead(part, loop)
         found = self._fetched(part, axes) if axes else None
@@ -372,71 +345,73 @@ class Translator:
             zero = algebra.constant(0, number.dtype)
             return algebra.choose(algebra.less(index, loop.length), algebra.substitute(number, {loop: index}), zero)
 
-        self.graph.steps.insert(0, following := self._new(Held, at(algebra.add(algebra.at(loop), 1)), ()))
-        self.graph.states.append(
-            state := self._new(State, at(algebra.ZERO), (), update=algebra.read_in_place(following))
-        )
-        return algebra.read_in_place(state)
+        self.steps.insert(0, following := self.new(Held, at(algebra.add(algebra.at(loop), 1)), ()))
+        return self._step(State, at(algebra.ZERO), (), update=algebra.read_in_place(following))
 
     # Products and reductions
 
-    def _operand(self, factor: Expression, own: Axis, depth: Axis, is_left: bool) -> Expression | Operand:
+    def _operand(self, factor: Expression, own: Axis, depth: Axis, is_left: bool) -> Expression:
+        """The read of a staged matrix along an inner axis; or a left operand that is computed in registers."""
+
+        def read(matrix: Staged, transposed: bool) -> Expression:
+            indices = [algebra.at(own), algebra.at(column_axis(depth.size or 0, inner=True))]
+            return algebra.read(matrix, indices[::-1] if transposed else indices)
+
         if not is_half(factor):
-            raise self.unfit(f"a product has operands of {factor.dtype.name}")
+            raise Unchainable(f"a product has operands of {factor.dtype.name}")
         opened = self._opened(factor)
         outside = opened.dtype == factor.dtype and self._is_outside(opened)
         if outside and (found := self._fetched(opened, [own, depth])):
-            return Operand(found[0], found[1][0] is depth)
+            return read(found[0], found[1][0] is depth)
         axes = self.orientation(factor, [own, depth])
         value = self(algebra.substitute(factor, {old: algebra.at(new) for old, new in axes.items()}))
         value = algebra.cast(_converted(value), factor.dtype)
-        if is_left and axes[own] is self.graph.row:
+        if is_left and axes[own] is ROW:
             return value
         # An operand that is the same along an axis is still a whole matrix.
-        whole = tuple(sorted(axes.values(), key=lambda axis: axis.number))
         staged = self._stage(value)
-        staged.axes = whole
-        return Operand(staged, axes[depth] is self.graph.row)
+        _, staged.column = staged.axes = tuple(sorted(axes.values(), key=lambda axis: axis.number))
+        return read(staged, axes[depth] is ROW)
 
     def _product(self, products: Sequence[Expression], others: Sequence[Expression]) -> Expression:
-        row, column, pairs = self.graph.row, self.graph.column_of(*products), []
+        column, factors = self.column_of(*products), []
         assert column is not None
         rest = [algebra.cast(self(each), FLOAT32) for each in others]
         for product in products:
-            left, right = sorted(_factors(product) or (), key=lambda factor: row not in factor.axes)
+            left, right = sorted(_factors(product) or (), key=lambda factor: ROW not in factor.axes)
             depth = product.detail[1]
-            pair = self._operand(left, row, depth, True), self._operand(right, column, depth, False)
-            pairs.append(pair)
+            left, right = self._operand(left, ROW, depth, True), self._operand(right, column, depth, False)
+            inner = column_axis(depth.size or 0, inner=True)
+            factors.append(Factors(left, inner if inner in left.axes else column_for(depth.size), right, inner))
         start = functools.reduce(functools.partial(algebra.pointwise, "add"), rest or [algebra.constant(0, FLOAT32)])
-        if (key := (start, *pairs)) not in self._products:
-            self._products[key] = self._step(Product, start, (row, column), pairs=pairs)
+        if (key := (start, *factors)) not in self._products:
+            self._products[key] = self._step(Product, start, (ROW, column), factors=factors)
         return self._products[key]
 
     def _reduce(self, part: Expression) -> Expression:
         (kind, depth), (term, count) = part.detail, part.operands
-        own, inner = self._axes_of(part), self._marked.inner
+        own, inner = self.axes_of(part), self._inner
         if inner and count is inner.length and kind == "sum":
             return self._sum_over_rounds(algebra.substitute(term, {depth: algebra.at(inner)}), own)
         if kind not in COMBINE or len(own) > 1 or not algebra.is_constant(count):
-            raise self.unfit("a reduction is not along a side of a matrix")
+            raise Unchainable("a reduction is not along a side of a matrix")
         dtype = part.dtype if is_exact(part.dtype) else FLOAT32
-        if own and own[0] is not self.graph.row:
+        if own and own[0] is not ROW:
             if count.detail != SIDE:
-                raise self.unfit("a reduction is not along a side of a matrix")
-            body = algebra.cast(self(algebra.substitute(term, {depth: algebra.at(self.graph.row)})), FLOAT32)
-            shares = self._new(ColumnReduction, body, [_axis("warp", -1, WARPS), own[0]], operator=kind)
-            self.graph.steps.append(shares)
-            reads = (algebra.read(shares, [algebra.constant(warp), algebra.at(own[0])]) for warp in range(WARPS))
+                raise Unchainable("a reduction is not along a side of a matrix")
+            body = algebra.cast(self(algebra.substitute(term, {depth: algebra.at(ROW)})), FLOAT32)
+            shares = self._step(ColumnReduction, body, [_WARP_AXIS, own[0]], operator=kind)
+            reads = (algebra.substitute(shares, {_WARP_AXIS: algebra.constant(warp)}) for warp in range(_WARPS))
             return functools.reduce(functools.partial(algebra.pointwise, COMBINE[kind]), reads)
-        along = self.column(count.detail)
+        along = column_for(count.detail)
         body = algebra.cast(self(algebra.substitute(term, {depth: algebra.at(along)})), dtype)
-        return self._step(RowReduction, body, own, operator=kind, along=along)
+        return self._step(Reduction, body, own, operator=kind, along=along)
 
     def _sum_over_rounds(self, term: Expression, axes: Sequence[Axis]) -> Expression:
-        self.graph.states.append(total := self._new(State, algebra.constant(0, FLOAT32), axes))
+        self.steps.append(total := self.new(State, algebra.constant(0, FLOAT32), axes))
         value = self(algebra.pointwise("add", algebra.read_in_place(total), algebra.cast(term, FLOAT32)))
         if value.operation != "read":
-            value = algebra.read_in_place(self._at_once(self._new(Held, value, axes)))
+            value = algebra.read_in_place(self._at_once(self.new(Held, value, axes)))
         total.update = value
         return self.outcome(total)
 
@@ -444,21 +419,13 @@ class Translator:
         return self._step(Outcome, algebra.read_in_place(state), state.axes)
 
     def _inverse(self, lower: Expression, row: Expression, column: Expression) -> Expression:
-        axes = self.graph.row, self.column(SIDE)
+        axes = ROW, column_for(SIDE)
         moved = {row.detail: algebra.at(axes[0]), column.detail: algebra.at(axes[1])}
         source = self._stage(algebra.cast(self(algebra.substitute(lower, moved)), FLOAT32))
-        self.graph.steps.append(inverse := self._new(Inverse, algebra.read_in_place(source), axes))
-        return algebra.read(inverse, [row, column])
+        return algebra.read(self._step(Inverse, algebra.read_in_place(source), axes).detail, [row, column])
 
 
-def boxes_of(graph: ProductGraph, body: Expression) -> list[Expression]:
-    """`body` for each 64 of its columns, which may come from a part of their own."""
-    column, within = graph.column_of(body), graph.columns.setdefault(SIDE, _axis("column", SIDE, SIDE))
-    assert column is not None
-    starts = range(0, column.size or 0, SIDE)
-    return [algebra.substitute(body, {column: algebra.add(algebra.at(within), start)}) for start in starts]
-
-
-def key_of(body: Expression) -> tuple[Any, ...]:
-    """Names a fetched value across translations, each of which has axes of its own."""
-    return tuple((read.detail, *(x.rank for x in read.operands)) for read in find("read", body))
+def boxes_of(value: Expression, width: int) -> list[Expression]:
+    """`value` for each 64 of its columns, which may come from a part of their own."""
+    places = (algebra.add(algebra.at(column_axis(SIDE)), start) for start in range(0, width, SIDE))
+    return [algebra.substitute(value, {column_axis(width): place}) for place in places]

@@ -90,7 +90,6 @@ def _limit(condition: Expression, row: Axis, contiguous: Axis) -> Expression | N
 
 
 def place_right(chain: Chain, product: Product, factors: Factors) -> Placed | None:
-    assert product.column is not None
     found = place(factors.right, [factors.inner], product.column, False)
     found = found or place(factors.right, [product.column], factors.inner, True)
     overhangs = found and found.contiguous is factors.inner is chain.axis_map.loop and found.first_element.high
@@ -102,6 +101,6 @@ def place_left(chain: Chain, factors: Factors) -> Placed | None:
     axis_map = chain.axis_map
     if len(axis_map.rows) > 1 or axis_map.loop in factors.left.axes:
         return None
-    found = place(factors.left, [*axis_map.rows, *axis_map.lines], factors.depth, True)
+    found = place(factors.left, axis_map.packed, factors.depth, True)
     parts = (found.first_row, found.first_element, found.present) if found else ()
     return found if all(part.planned for part in parts) else None
