@@ -42,7 +42,6 @@ class Context:
         self.target = target_for(self.capability).name
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.l2_bytes = attribute("L2_CACHE_SIZE")
         self.staging = Staging(driver)
         self._held: deque[tuple[Any, object]] = deque()
         self._tensor_maps: dict[TensorMap, bytes] = {}

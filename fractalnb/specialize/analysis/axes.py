@@ -66,6 +66,11 @@ def depth_axis(nest: Nest, size: int) -> Axis:
     return tensor_axis(nest, _DEPTH, size)
 
 
+def flipped(axis: Axis, index: Expression) -> Expression:
+    """The same place, counted from the end."""
+    return algebra.subtract(algebra.subtract(axis.length, 1), index)
+
+
 def _nest_name(axes: Sequence[Axis]) -> str:
     return "_".join(axis.name for axis in axes[-2:])
 
@@ -105,14 +110,15 @@ def point_number(axes: Sequence[Axis], indices: Mapping[Axis, Expression]) -> Ex
     return number
 
 
-def point_indices(axes: Sequence[Axis], number: Expression) -> list[Expression]:
-    """The inverse of `point_number`."""
+def point_indices(axes: Sequence[Axis], number: Expression, extents: Sequence[Expression] = ()) -> list[Expression]:
+    """The inverse of `point_number`. The points may be listed up to other `extents` than the capacities."""
+    extents = extents or [axis.capacity for axis in axes]
     indices: list[Expression] = []
     for level in range(len(axes) - 1, 0, -1):
-        if axes[level].capacity.axes:
+        if extents[level].axes:
             outer = algebra.lookup(owners_table(axes[: level + 1]), number)
             number, index = outer, algebra.subtract(number, algebra.lookup(starts_table(axes[: level + 1]), outer))
         else:
-            number, index = algebra.split_index(number, [1, algebra.maximum(axes[level].capacity, 1)])
+            number, index = algebra.split_index(number, [1, algebra.maximum(extents[level], 1)])
         indices.insert(0, index)
     return [number, *indices] if axes else []

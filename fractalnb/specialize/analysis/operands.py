@@ -35,15 +35,20 @@ def is_zero(expression: Expression) -> bool:
     return algebra.is_constant(expression) and expression.detail == 0
 
 
-def as_matrix(right: Expression, depth: Axis, column: Axis) -> Matrix | None:
+def unguarded(operand: Expression) -> tuple[list[Expression], Expression]:
+    """Of choices between a value and zeros: the conditions for that value, outermost first, and the value."""
     guards = []
-    while right.operation == "choose" and right.operands[0].axes.isdisjoint((depth, column)):
-        condition, then, otherwise = right.operands
-        if not is_zero(then) and not is_zero(otherwise):
-            return None
+    while operand.operation == "choose" and any(map(is_zero, operand.operands[1:])):
+        condition, then, otherwise = operand.operands
         guards.append(condition if is_zero(otherwise) else algebra.negate(condition))
-        right = then if is_zero(otherwise) else otherwise
-    found = stride_along(address(right), depth, column) if right.operation == "read" else None
+        operand = then if is_zero(otherwise) else otherwise
+    return guards, operand
+
+
+def as_matrix(right: Expression, depth: Axis, column: Axis) -> Matrix | None:
+    guards, right = unguarded(right)
+    is_whole = right.operation == "read" and all(each.axes.isdisjoint((depth, column)) for each in guards)
+    found = stride_along(address(right), depth, column) if is_whole else None
     if found is None:
         return None
     strides, terms, offset = found

@@ -9,10 +9,11 @@ from fractalnb.data.dtypes import FLOAT64
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, closure, find, is_exact, subexpressions
 from fractalnb.ir.nest import Definition, Nest
+from fractalnb.specialize.analysis.axes import flipped
 from fractalnb.specialize.analysis.dependence import components, indices_of, reads, sources
 from fractalnb.specialize.analysis.reductions import COMBINE
 from fractalnb.specialize.cpu.loop_order import may_join, needs_blas
-from fractalnb.specialize.rewrite.align import Matching, flipped, matching_axes, move_along
+from fractalnb.specialize.rewrite.align import Matching, matching_axes, move_along
 from fractalnb.specialize.rewrite.reindex import rename_axes
 
 

@@ -29,6 +29,7 @@ from fractalnb.ir.program import Function
 from fractalnb.ir.schedule import Schedule
 from fractalnb.specialize.analysis.addresses import stride_along
 from fractalnb.specialize.analysis.axes import bound_axis, new_axis
+from fractalnb.specialize.analysis.contractions import Contraction
 from fractalnb.specialize.analysis.dependence import reads, sources
 from fractalnb.specialize.analysis.products import is_product
 from fractalnb.specialize.analysis.sections import find_sections
@@ -37,7 +38,7 @@ from fractalnb.specialize.cpu.loop_order import Node, Recurrence, enclosing, in_
 from fractalnb.specialize.cpu.storage import Storage, widened
 from fractalnb.specialize.lower.program import lower
 from fractalnb.specialize.pipeline import cpu_rewrites, run_rewrites
-from fractalnb.specialize.rewrite.outer_sums import OuterSum, as_outer_sum
+from fractalnb.specialize.rewrite.outer_sums import as_outer_sum
 
 
 def batch_program(function: Function, schedule: Schedule, explain: int | None = None) -> tuple[Nest, BatchedProgram]:
@@ -160,7 +161,7 @@ class _Batcher:
         place = self._storage.place(axis.length) if axis.length.operation == "read" else None
         return place if place and place.position.planned else None
 
-    def _outer_products(self, definition: Definition, found: OuterSum) -> OuterProducts:
+    def _outer_products(self, definition: Definition, found: Contraction) -> OuterProducts:
         *owners, line, column = definition.axes
         term = new_axis(self._nest, "term", "parallel", found.count)
         arrays = [Array(name, definition.dtype) for name in ("left", "right", "total")]

@@ -14,10 +14,10 @@ from fractalnb.ir.batch import Array, Place
 from fractalnb.ir.expression import ADDRESS, Axis, Expression, closure
 from fractalnb.ir.nest import Buffer, Definition, Nest
 from fractalnb.specialize.analysis.addresses import ROLLING_STEPS, address, element_count
+from fractalnb.specialize.analysis.axes import flipped
 from fractalnb.specialize.analysis.dependence import distance, indices_of, is_last_step, reads, sources
 from fractalnb.specialize.analysis.products import is_product, weight_axes
 from fractalnb.specialize.cpu.loop_order import Node, Recurrence, enclosing, in_place_along
-from fractalnb.specialize.rewrite.align import flipped
 from fractalnb.specialize.rewrite.outer_sums import as_outer_sum
 
 _Loops = tuple[Recurrence, ...]

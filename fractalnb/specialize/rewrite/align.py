@@ -7,6 +7,7 @@ import functools
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, closure
 from fractalnb.ir.nest import Definition, Nest
+from fractalnb.specialize.analysis.axes import flipped
 from fractalnb.specialize.analysis.dependence import distances, indices_of, reads, recurrences, sources
 from fractalnb.specialize.rewrite.wavefronts import is_movable
 
@@ -53,10 +54,6 @@ def matching_axes(reader: Definition, read: Expression) -> Matching:
                 found[own] = axis, index is not algebra.at(own)
                 break
     return found
-
-
-def flipped(axis: Axis, index: Expression) -> Expression:
-    return algebra.subtract(algebra.subtract(axis.length, 1), index)
 
 
 def _values(matching: Matching) -> dict[Axis, Expression]:

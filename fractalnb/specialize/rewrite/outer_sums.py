@@ -14,20 +14,19 @@ from fractalnb.ir.tile import in_registers
 from fractalnb.specialize.analysis.axes import (
     bound_axis,
     new_axis,
-    owners_table,
     point_count,
+    point_indices,
     point_number,
     starts_table,
 )
 from fractalnb.specialize.analysis.bounds import upper_bound
-from fractalnb.specialize.analysis.contractions import unwidened
+from fractalnb.specialize.analysis.contractions import SMALLEST_SIDE, Contraction, unwidened
 from fractalnb.specialize.analysis.dependence import indices_of, recurrences, sources
 from fractalnb.specialize.analysis.groups import members_of
 from fractalnb.specialize.analysis.operands import is_half, is_zero
 from fractalnb.specialize.rewrite.fuse import ALWAYS_LIVE, drop_dead
 from fractalnb.specialize.rewrite.reindex import substituted
 
-_SMALLEST_SIDE = 8
 _MOST_TERMS = 8
 _TILE = 128 * 256
 _TASKS = 264  # enough to fill a GPU; chunks make up what the tiles lack
@@ -35,23 +34,13 @@ _SHORTEST_CHUNK = 512
 _UNPLANNED_CHUNKS = 16  # the most, for a list whose length follows from data and has no bound
 
 
-@dataclass(frozen=True)
-class OuterSum:
-    """`left` runs along an equation's last axis but one, and `right` along its last."""
-
-    left: Expression
-    right: Expression
-    depth: Axis
-    count: Expression
-
-
-def as_outer_sum(definition: Definition) -> OuterSum | None:
-    """What `join_outer_products` has made."""
+def as_outer_sum(definition: Definition) -> Contraction | None:
+    """What `join_outer_products` has made. `left` runs along its last axis but one, and `right` along its last."""
     body = definition.body
     if definition.kind != "outer" or body.operation != "reduce":
         return None
     term = body.operands[0].operands[0] if body.operands[0].operation == "cast" else body.operands[0]
-    return OuterSum(term.operands[0], term.operands[1], body.detail[1], body.operands[1])
+    return Contraction(term.operands[0], term.operands[1], body.detail[1], body.operands[1])
 
 
 @dataclass(frozen=True)
@@ -86,7 +75,7 @@ def join_outer_products(nest: Nest, among: Sequence[Definition] | None = None) -
 
     for definition in (among or nest.definitions)[::-1]:  # the outermost sum has the first choice
         sides = [axis.size or 0 for axis in definition.axes if axis.kind == "leaf"][-2:]
-        if len(sides) < 2 or min(sides) < _SMALLEST_SIDE or definition.body.operation != "reduce":
+        if len(sides) < 2 or min(sides) < SMALLEST_SIDE or definition.body.operation != "reduce":
             continue
         plain = all(axis.capacity is axis.length for axis in definition.axes) and not definition.staged
         if not plain or definition.kind == "outer" or definition in cycles or _is_unread(definition, readers):
@@ -217,7 +206,7 @@ def _define(nest: Nest, reader: Definition, term: _Term) -> Expression:
     terms = algebra.maximum(algebra.minimum(size, algebra.subtract(count, start)), 0)
     depth, other = bound_axis(nest, terms), bound_axis(nest, chunks)
     number = algebra.add(first, start, algebra.at(depth))
-    indices = _indices(axes, len(term.loops), number) if is_planned else [number]
+    indices = point_indices(axes, number)[-len(term.loops) :] if is_planned else [number]
     moved = dict(zip((axis for axis, _ in term.loops), indices, strict=True))
     factors = [algebra.substitute(factor, moved) for factor in term.factors]
     for source in (read.detail for read in find("read", *factors)):
@@ -244,19 +233,3 @@ def _nest_of(nest: Nest, loops: Sequence[tuple[Axis, Expression]]) -> tuple[tupl
         length, table = axes[level].length, starts_table(axes[: level + 1])
         ends = [algebra.lookup(table, end) if length.axes else algebra.multiply(end, length) for end in ends]
     return axes, ends[0], algebra.maximum(algebra.subtract(ends[1], ends[0]), 0)
-
-
-def _indices(axes: tuple[Axis, ...], count: int, number: Expression) -> list[Expression]:
-    """The last `count` indices of the point of that number."""
-    indices: list[Expression] = []
-    for level in range(len(axes), len(axes) - count, -1):
-        length = axes[level - 1].length
-        if length.axes:
-            outer = algebra.lookup(owners_table(axes[:level]), number)
-            index = algebra.subtract(number, algebra.lookup(starts_table(axes[:level]), outer))
-        elif level == 1:
-            outer, index = algebra.ZERO, number
-        else:
-            outer, index = algebra.split_index(number, [1, algebra.maximum(length, 1)])
-        number, indices = outer, [index, *indices]
-    return indices

@@ -10,10 +10,11 @@ from fractalnb.ir.nest import Definition, Nest
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES, address, aligned_run
 from fractalnb.specialize.analysis.axes import new_axis, tensor_axis
+from fractalnb.specialize.analysis.contractions import Contraction
 from fractalnb.specialize.analysis.instructions import fits_tensor_cores
 from fractalnb.specialize.analysis.operands import as_matrix, is_half, is_zero, unbroken_run
 from fractalnb.specialize.analysis.ties import instantiate
-from fractalnb.specialize.rewrite.outer_sums import OuterSum, as_outer_sum
+from fractalnb.specialize.rewrite.outer_sums import as_outer_sum
 from fractalnb.specialize.rewrite.products import extract
 
 # Places for a repacked matrix's inner axis that no tensor's own axis has: outside its columns, or inside.
@@ -120,7 +121,7 @@ def _store_factors(nest: Nest, definitions: Sequence[Definition]) -> None:
         definition.body = algebra.reduce("sum", found.depth, term, found.count)
 
 
-def _stored(nest: Nest, reader: Definition, sum: OuterSum, factor: Expression, side: Axis) -> Expression:
+def _stored(nest: Nest, reader: Definition, sum: Contraction, factor: Expression, side: Axis) -> Expression:
     term, column = new_axis(nest, "term", "parallel", sum.count), tensor_axis(nest, 0, side.size or 0)
     body = instantiate(factor, {sum.depth: algebra.at(term), side: algebra.at(column)})
     stored = extract(nest, reader, body, "operand").detail

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, find, is_exact
 from fractalnb.ir.nest import Definition, Nest
-from fractalnb.specialize.analysis.axes import new_axis
+from fractalnb.specialize.analysis.axes import flipped, new_axis
 from fractalnb.specialize.analysis.dependence import (
     carrier,
     components,
@@ -79,10 +79,6 @@ def is_movable(definition: Definition) -> bool:
     return definition.kind == "plain" or stored
 
 
-def _flipped(axis: Axis, index: Expression) -> Expression:
-    return algebra.subtract(algebra.subtract(axis.length, 1), index)
-
-
 @dataclass
 class _Placement:
     """An equation's own axis for each of the first recurrence's. If `backwards`, it counts the steps from the end."""
@@ -133,7 +129,7 @@ class _Chain:
             own = max(index.axes, key=lambda each: each.number, default=None)
             if own is None or own.kind not in ("parallel", "sequential") or own.length is not own.capacity:
                 return None
-            if axis is self.axes[-1] and index is _flipped(own, algebra.at(own)):
+            if axis is self.axes[-1] and index is flipped(own, algebra.at(own)):
                 backwards = not backwards
             elif index is not algebra.at(own):
                 return None
@@ -166,13 +162,13 @@ class _Chain:
 
 def _reverse(nest: Nest, definition: Definition, axis: Axis) -> None:
     """Store it from the end of `axis` to the start."""
-    flipped, place = _flipped(axis, algebra.at(axis)), definition.axes.index(axis)
-    definition.body = substituted(nest, definition.body, {axis: flipped})
+    turned, place = flipped(axis, algebra.at(axis)), definition.axes.index(axis)
+    definition.body = substituted(nest, definition.body, {axis: turned})
 
     def rule(part: Expression) -> Expression:
         if part.operation != "read" or part.detail is not definition:
             return part
-        index = algebra.substitute(flipped, indices_of(part))
+        index = algebra.substitute(turned, indices_of(part))
         return algebra.read(definition, [*part.operands[:place], index, *part.operands[place + 1 :]])
 
     for reader in nest.definitions:

@@ -9,9 +9,10 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group
 from fractalnb.ir.tile import COMPUTE_THREADS, SLAB, ThreadLayout, Tiling
 from fractalnb.isa.targets import Target
+from fractalnb.specialize.analysis.contractions import Contraction
 from fractalnb.specialize.analysis.instructions import off_tensor_cores, tensor_instruction
 from fractalnb.specialize.analysis.operands import is_half, unbroken_run
-from fractalnb.specialize.rewrite.outer_sums import OuterSum, as_outer_sum
+from fractalnb.specialize.rewrite.outer_sums import as_outer_sum
 from fractalnb.specialize.schedule.forming import FormedStage, Forming
 
 _WGMMA_THREADS = COMPUTE_THREADS + 128  # one more warp group copies the operands
@@ -35,7 +36,7 @@ def form_outer_sums(forming: Forming) -> None:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class OuterStage(FormedStage):
-    sum: OuterSum
+    sum: Contraction
 
     def tiling(self, group: Group, rows_class: int, schedule: Schedule, target: Target) -> Tiling:
         left, right, least = self.sum.left, self.sum.right, min(self.line_count, self.column_count)

@@ -13,7 +13,7 @@ from fractalnb.ir.nest import Definition
 from fractalnb.ir.stage import Group, Stage
 from fractalnb.ir.tile import COMPUTE_THREADS, RowColumn, Tile, Tiling
 from fractalnb.specialize.analysis.addresses import address
-from fractalnb.specialize.analysis.axes import owners_table, starts_table, widest
+from fractalnb.specialize.analysis.axes import point_indices, widest
 from fractalnb.specialize.analysis.dependence import is_in_place, reads
 from fractalnb.specialize.tile.builder import Value, broadcast
 from fractalnb.specialize.tile.evaluation import Binding, Evaluator, Task, held
@@ -48,22 +48,6 @@ def has_row_table(group: Group, stage: Stage) -> bool:
         return True
     ragged = any(row_extent(stage, axis).axes for axis in stage.rows)
     return ragged and (group.has_waits or any(row_extent(stage, axis) is not axis.capacity for axis in stage.rows))
-
-
-def _row_indices(task: Task, number: Expression, exists: Expression) -> list[Expression]:
-    """The inverse of `point_number`."""
-    stage, indices = task.stage, list[Expression]()
-    if any(row_extent(stage, axis).axes for axis in stage.rows):
-        number = algebra.pointwise("where", exists, number, algebra.ZERO)  # the tables are read with no mask
-    for level in range(len(stage.rows) - 1, 0, -1):
-        axes, extent = stage.rows[: level + 1], row_extent(stage, stage.rows[level])
-        if extent.axes:
-            outer = algebra.lookup(owners_table(axes), number)
-            number, index = outer, algebra.subtract(number, algebra.lookup(starts_table(axes), outer))
-        else:
-            number, index = algebra.split_index(number, [1, algebra.maximum(extent, 1)])
-        indices.insert(0, index)
-    return [number, *indices] if stage.rows else []
 
 
 def field(task: Task, name: str) -> Expression:
@@ -161,7 +145,10 @@ def bind_rows(task: Task, row: Expression, lines: list[Expression], *also: Expre
     if tabled:
         indices = [held(tabulate(algebra.at(axis)) or plain(number)) for axis in stage.rows]
     else:
-        indices = _row_indices(task, number, exists)
+        extents = [row_extent(stage, axis) for axis in stage.rows]
+        is_ragged = any(each.axes for each in extents)  # its tables are read with no mask
+        safe = algebra.pointwise("where", exists, number, algebra.ZERO) if is_ragged else number
+        indices = point_indices(stage.rows, safe, extents)
     bindings = {axis: Binding(index, (exists,)) for axis, index in zip(stage.lines, lines, strict=True)}
     for axis, index in zip(stage.rows, indices, strict=True):
         exact = row_extent(stage, axis) is axis.length

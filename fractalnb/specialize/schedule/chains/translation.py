@@ -12,7 +12,7 @@ from fractalnb.ir.chain import AxisMap, Outcome, State, Step, Store, steps_in
 from fractalnb.ir.expression import Axis, Expression
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.skeleton import Location
-from fractalnb.specialize.analysis.dependence import indices_of
+from fractalnb.specialize.analysis.dependence import indices_of, is_last_step
 
 S = TypeVar("S", bound=Step)
 
@@ -76,7 +76,7 @@ class Translator(ABC):
 
 def reads_only_the_end(reads: Iterable[Expression], loop: Axis) -> bool:
     """Whether they all read the last step of `loop`, so that no other need be stored."""
-    return all(at[loop] is algebra.subtract(algebra.substitute(loop.length, at), 1) for at in map(indices_of, reads))
+    return all(is_last_step(loop, indices_of(read)) for read in reads)
 
 
 def at_the_end(target: Expression, loop: Axis) -> tuple[Expression, Expression]:

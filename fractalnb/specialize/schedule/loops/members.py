@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.nest import Definition, Nest
-from fractalnb.specialize.analysis.axes import new_axis, outer_leaf_axis
+from fractalnb.specialize.analysis.axes import flipped, new_axis, outer_leaf_axis
 from fractalnb.specialize.analysis.dependence import distance, indices_of, is_carried, reads
 from fractalnb.specialize.analysis.loops import OwnAxes, carrying_loops, independent_axes
 from fractalnb.specialize.rewrite.reindex import substituted
@@ -57,7 +57,7 @@ class Members:
         outer = [indices.pop(placement.own[axis]) for axis in self.axes]
         if placement.backwards:
             place = self.axes.index(self.loops[-1])
-            outer[place] = _flipped(self.loops[-1], outer[place])
+            outer[place] = flipped(self.loops[-1], outer[place])
         return [*outer, *indices.values()]
 
     def joined_by(self, unit: Sequence[Definition], is_recurrence: bool) -> Members | None:
@@ -116,7 +116,7 @@ class Members:
         if len(values) < len(own):
             return None
         if backwards:
-            values[own[self.loops[-1]]] = _flipped(self.loops[-1], algebra.at(self.loops[-1]))
+            values[own[self.loops[-1]]] = flipped(self.loops[-1], algebra.at(self.loops[-1]))
 
         def extents(axis: Axis) -> tuple[Expression, ...]:
             return tuple(algebra.substitute(each, values) for each in (axis.length, axis.capacity))
@@ -150,10 +150,6 @@ class Members:
         others = {axis for axis, index in zip(self.axes, indices, strict=False) if index is not algebra.at(axis)}
         moved = algebra.read(self.placed[read.detail].moved, indices)
         return not others or (others <= set(self.loops) and is_carried(moved))
-
-
-def _flipped(axis: Axis, index: Expression) -> Expression:
-    return algebra.subtract(algebra.subtract(axis.length, 1), index)
 
 
 def _moving_axis(index: Expression) -> Axis | None:

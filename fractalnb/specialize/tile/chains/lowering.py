@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import Exponential, Factors, LoopPass, Masking, Product, Reduction, State, Step, Store
+from fractalnb.ir.chain import Exponential, LoopPass, Masking, Product, Reduction, State, Step, Store
 from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import SLICE, Tile
@@ -34,10 +34,6 @@ class ChainLowering(ABC):
 
     def end_task(self) -> None:  # noqa: B027
         """Called once no operand is needed any more."""
-
-    @abstractmethod
-    def is_in_registers(self, factors: Factors) -> bool:
-        """Whether their left operand passes through registers."""
 
     @abstractmethod
     def factors(self, product: Product, number: int, words: Value | None) -> tuple[Factor, Factor]:
@@ -150,12 +146,12 @@ class ChainLowering(ABC):
 
     def lefts(self, product: Product) -> Iterator[Value]:
         """Those of its left operands that pass through registers, ready to be multiplied."""
-        return (self.packed(each.left, each.depth) for each in product.factors if self.is_in_registers(each))
+        return (self.packed(each.left, each.depth) for each in product.factors if self.site.is_in_registers(each))
 
     def pairs(self, product: Product, lefts: Iterable[Value]) -> Iterator[Pair]:
         words = iter(lefts)
         for number, each in enumerate(product.factors):
-            left, right = self.factors(product, number, next(words) if self.is_in_registers(each) else None)
+            left, right = self.factors(product, number, next(words) if self.site.is_in_registers(each) else None)
             yield Pair(left, right, -(-self.site.shape.width(each.depth) // SLICE), each.right.dtype.name)
 
     def operands(self, product: Product) -> Iterable[Pair]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import State, Step, Store
+from fractalnb.ir.chain import Factors, State, Step, Store
 from fractalnb.ir.expression import BOOL, Axis, Expression
 from fractalnb.ir.tile import WARP_GROUP, Tile
 from fractalnb.specialize.analysis.addresses import QUAD
@@ -42,6 +42,10 @@ class ChainSite(ABC):
         """Its value, if the plan has that in a table."""
 
     @abstractmethod
+    def is_in_registers(self, factors: Factors) -> bool:
+        """Whether their left operand passes through registers."""
+
+    @abstractmethod
     def store_conditions(self, store: Store) -> list[Expression]:
         """Those for a thread to write an element."""
 
@@ -55,9 +59,7 @@ class ChainSite(ABC):
         """The first of a column that the block holds."""
         if column is self.axis_map.loop:
             return algebra.multiply(self.round, self.shape.width(column))
-        return (
-            algebra.multiply(self.column_tile, self.shape.span(column)) if column is self.shape.split else algebra.ZERO
-        )
+        return algebra.multiply(self.column_tile, self.shape.span(column) * (column is self.shape.split))
 
     def group_start(self, column: Axis) -> Expression:
         across = algebra.quotient(self.thread, WARP_GROUP * self.shape.down)
@@ -148,6 +150,7 @@ class ChainSite(ABC):
         return finals
 
     def _round_number(self, index: Value) -> Value:
+        """The loop's index, as expressions are to see it."""
         return index
 
     @functools.cached_property

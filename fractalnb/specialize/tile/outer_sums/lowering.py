@@ -11,7 +11,7 @@ from fractalnb.ir.expression import BOOL, INDEX, Expression
 from fractalnb.ir.skeleton import Block, Variable
 from fractalnb.ir.tile import Tile, Tiling, in_registers
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES
-from fractalnb.specialize.rewrite.outer_sums import OuterSum
+from fractalnb.specialize.analysis.contractions import Contraction
 from fractalnb.specialize.schedule.costs.panels import Panel
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.evaluation import Binding, Evaluator, Task, held
@@ -23,7 +23,7 @@ from fractalnb.specialize.tile.products.accumulators import tile_corner
 
 
 class OuterLowering(ABC):
-    def __init__(self, task: Task, tiling: Tiling, sum: OuterSum) -> None:
+    def __init__(self, task: Task, tiling: Tiling, sum: Contraction) -> None:
         assert tiling.layout is not None
         self.task, self.tiling, self.sum, self.builder = task, tiling, sum, task.builder
         self.builder.location = task.stage.definitions[0].location

@@ -27,7 +27,7 @@ from fractalnb.specialize.tile.dots import describe, dot
 from fractalnb.specialize.tile.evaluation import Evaluator, Task
 from fractalnb.specialize.tile.layouts import RUN, own_columns, own_rows
 from fractalnb.specialize.tile.placement import agreed, bind_run, named, row_may_exist, thread
-from fractalnb.specialize.tile.products.accumulators import bind_tile_rows, store_accumulated, tile_corner
+from fractalnb.specialize.tile.products.accumulators import bind_tile_rows, hand_over, store_accumulated, tile_corner
 from fractalnb.specialize.tile.task_loops.warp_specialized import WarpSpecializedLoop
 
 _AccumulatorGroup = tuple[Expression, ...]  # the products that lie side by side in one wide fragment
@@ -165,15 +165,8 @@ class _Consumer:
         """Wait for the products, and give each slab its own as slices of the accumulator groups."""
         drained = [self.builder.accumulate("wgmma_drain", total) for total in totals.values()]
         self.pipeline.release_last(self.code)
-        type = Tile(FLOAT32, (2, self.tiling.width // 4))
         for (slab, accumulators), total in zip(totals, drained, strict=True):
-            for place, product in enumerate(accumulators):
-                part = (
-                    self.builder.value("part", [total], type, first=place * type.shape[1])
-                    if accumulators[1:]
-                    else total
-                )
-                slabs[slab].evaluate.products[product] = part
+            hand_over(slabs[slab].evaluate, [accumulators], [total])
 
     def _load_ahead(self, slabs: Sequence[_Slab]) -> None:
         for slab, definition in itertools.product(slabs, self.task.stage.definitions):

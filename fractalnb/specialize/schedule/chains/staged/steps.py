@@ -34,7 +34,7 @@ from fractalnb.ir.chain import (
 from fractalnb.ir.expression import Axis, Expression, find, follows_from_indices, is_exact, subexpressions
 from fractalnb.ir.nest import Definition, StagedLoop
 from fractalnb.ir.tile import WARP, WARP_GROUP
-from fractalnb.specialize.analysis.contractions import unwidened
+from fractalnb.specialize.analysis.contractions import Contraction
 from fractalnb.specialize.analysis.dependence import indices_of
 from fractalnb.specialize.analysis.operands import COPY_ELEMENTS, is_half, unbroken_run
 from fractalnb.specialize.analysis.reductions import COMBINE
@@ -61,16 +61,11 @@ def _is_side(axis: Axis) -> bool:
 
 
 def _factors(part: Expression) -> tuple[Expression, Expression] | None:
-    """Those of a sum of products of a half type, if it is a product of matrices."""
-    if part.operation != "reduce" or part.detail[0] != "sum":
+    """Those of a sum of products, if it is a product of matrices."""
+    if not (found := Contraction.of(part)):
         return None
-    term = unwidened(part.operands[0])
-    if term.operation != "pointwise" or term.detail != "multiply":
-        return None
-    left, right = map(unwidened, term.operands)
-    own = [{axis for axis in each.axes if axis.kind == "leaf"} for each in (left, right)]
-    sums_both = all(part.detail[1] in each.axes for each in (left, right))
-    return (left, right) if sums_both and len(own[0] ^ own[1]) == 2 == len(own[0]) + len(own[1]) else None
+    own = [{axis for axis in each.axes if axis.kind == "leaf"} for each in (found.left, found.right)]
+    return (found.left, found.right) if len(own[0] ^ own[1]) == 2 == len(own[0]) + len(own[1]) else None
 
 
 def _converted(part: Expression) -> Expression:

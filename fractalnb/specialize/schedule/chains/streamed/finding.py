@@ -196,17 +196,14 @@ class _Finder:
             return "too many operations follow it for one kernel"
         before = translator.checkpoint()
         try:
-            self._place(translator, unit)
-            for definition in unit:
-                translator(translator.in_place(definition))
-            translator.close_states()
+            self._add(translator, unit)
         except Unchainable as reason:
             translator.restore(before)
             return str(reason) or "its reader goes through it along other lists than it is computed by"
         return ""
 
-    def _place(self, translator: StreamedTranslator, definitions: list[Definition]) -> None:
-        """Match their axes with the chain's, through their reads of those that are already matched."""
+    def _add(self, translator: StreamedTranslator, definitions: list[Definition]) -> None:
+        """Match their axes with the chain's, through their reads of those that are matched, and translate them."""
         members = translator.members
         while waiting := [each for each in definitions if each not in members]:
             found = next(((x, read) for x in waiting for read in self._reads[x] if read.detail in members), None)
@@ -214,13 +211,13 @@ class _Finder:
                 members[found[0]] = _matching(translator, *found)
             else:
                 members[waiting[0]] = _own_axes(translator, waiting[0])
+        for definition in definitions:
+            translator(translator.in_place(definition))
+        translator.close_states()
 
     def _claim(self, seed: Definition, axis_map: AxisMap, members: list[Definition]) -> None:
         translator = self._translator(seed, axis_map)
-        self._place(translator, members)
-        for definition in members:
-            translator(translator.in_place(definition))
-        translator.close_states()
+        self._add(translator, members)
         copies = self._stored_copies(translator, members) if axis_map.loop in self._nest.pair_loops else {}
         readers = {reader for each in members for reader in self._forming.readers[each]}.difference(members, copies)
         outside = [read for reader in readers for read in self._reads[reader]]

@@ -1,4 +1,4 @@
-"""The operands of a chain that TMA can fetch where they lie: evenly spaced rows, from a row known at run time."""
+"""The operands of a chain that can be fetched where they lie: evenly spaced rows, from a row known at run time."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import Chain, Factors, Product, Step
+from fractalnb.ir.chain import AxisMap, Chain, Factors, PipelineKey, Step
 from fractalnb.ir.expression import INDEX, Axis, Expression
 from fractalnb.ir.nest import Buffer
 from fractalnb.ir.tile import BOX, SLICE, MapSource
 from fractalnb.specialize.analysis.addresses import address, stride_along
-from fractalnb.specialize.analysis.operands import COPY_ELEMENTS, is_zero
+from fractalnb.specialize.analysis.operands import COPY_ELEMENTS, unguarded
+from fractalnb.specialize.schedule.chains.translation import Unchainable
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,10 @@ class Placed:
     first_row: Expression
     first_element: Expression
     present: Expression  # if not, it is all zeros
+    down: Axis  # the innermost that its rows run over
     contiguous: Axis
+    summed: bool  # `contiguous` is the depth of its product
     limit: Expression | None = None  # the rows from this one on are zeros
-
-    def available(self, first: Expression, count: Expression) -> Expression:
-        """Of `count` rows from row `first` on, how many are read."""
-        return count if self.limit is None else algebra.minimum(count, algebra.subtract(self.limit, first))
 
     def map(self, rows: int) -> MapSource:
         """All the rows of the buffer, in boxes of `rows`."""
@@ -41,18 +40,11 @@ class Placed:
 
 def place(operand: Expression, down: Sequence[Axis], contiguous: Axis, summed: bool) -> Placed | None:
     """The operand's rows run over `down`. If `contiguous` is `summed`, what lies beyond its end must not be read."""
-    guards, limits = [], []
-    while operand.operation == "choose":
-        condition, then, otherwise = operand.operands
-        if not is_zero(then) and not is_zero(otherwise):
-            return None
-        if condition.axes.isdisjoint((*down, contiguous)):
-            guards.append(condition if is_zero(otherwise) else algebra.negate(condition))
-        elif is_zero(otherwise) and len(down) == 1 and (limit := _limit(condition, down[0], contiguous)):
-            limits.append(limit)
-        else:
-            return None
-        operand = then if is_zero(otherwise) else otherwise
+    conditions, operand = unguarded(operand)
+    guards = [each for each in conditions if each.axes.isdisjoint((*down, contiguous))]
+    limits = [_limit(each, down[0], contiguous) for each in conditions if each not in guards]
+    if limits and (len(down) > 1 or not all(limits)):
+        return None
     if operand.operation != "read" or isinstance(operand.detail, Step) or not contiguous.size:
         return None
     found = stride_along(address(operand), contiguous, *down)
@@ -76,9 +68,11 @@ def place(operand: Expression, down: Sequence[Axis], contiguous: Axis, summed: b
     present = algebra.TRUE
     for condition in reversed(guards):
         present = condition if present is algebra.TRUE else algebra.choose(condition, present, algebra.FALSE)
-    limit = functools.reduce(algebra.minimum, limits) if limits else None
+    limit = functools.reduce(algebra.minimum, filter(None, limits)) if limits else None
     first_row = algebra.affine([*whole, (rows, 1)])
-    return Placed(operand.detail, stride, offset, first_row, first_element, present, contiguous, limit)
+    return Placed(
+        operand.detail, stride, offset, first_row, first_element, present, down[-1], contiguous, summed, limit
+    )
 
 
 def _limit(condition: Expression, row: Axis, contiguous: Axis) -> Expression | None:
@@ -89,16 +83,22 @@ def _limit(condition: Expression, row: Axis, contiguous: Axis) -> Expression | N
     return limit if limit.axes.isdisjoint((row, contiguous)) else None
 
 
-def place_right(chain: Chain, product: Product, factors: Factors) -> Placed | None:
-    found = place(factors.right, [factors.inner], product.column, False)
-    found = found or place(factors.right, [product.column], factors.inner, True)
-    overhangs = found and found.contiguous is factors.inner is chain.axis_map.loop and found.first_element.high
-    return None if overhangs else found
+def place_operands(chain: Chain) -> dict[PipelineKey, Placed]:
+    """All the right operands, and the left ones that need not be computed in registers."""
+    found: dict[PipelineKey, Placed] = {}
+    for product in chain.products:
+        for number, each in enumerate(product.factors):
+            if left := _place_left(chain.axis_map, each):
+                found[each.left] = left
+            right = place(each.right, [each.inner], product.column, False)
+            right = right or place(each.right, [product.column], each.inner, True)
+            if not right or (right.summed and each.inner is chain.axis_map.loop and right.first_element.high):
+                raise Unchainable("an operand does not lie in evenly spaced rows")
+            found[product, number] = right
+    return found
 
 
-def place_left(chain: Chain, factors: Factors) -> Placed | None:
-    """Any other left operand is computed in registers."""
-    axis_map = chain.axis_map
+def _place_left(axis_map: AxisMap, factors: Factors) -> Placed | None:
     if len(axis_map.rows) > 1 or axis_map.loop in factors.left.axes:
         return None
     found = place(factors.left, axis_map.packed, factors.depth, True)

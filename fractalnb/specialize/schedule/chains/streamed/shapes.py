@@ -14,7 +14,7 @@ from fractalnb.ir.tile import BOX, SLICE
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.instructions import tensor_instruction
 from fractalnb.specialize.analysis.operands import is_half, is_zero
-from fractalnb.specialize.schedule.chains.streamed.operands import place_left, place_right
+from fractalnb.specialize.schedule.chains.streamed.operands import Placed, place_operands
 from fractalnb.specialize.schedule.chains.streamed.order import leading_products, trailing_products
 from fractalnb.specialize.schedule.chains.translation import Unchainable
 from fractalnb.specialize.schedule.costs.panels import Panel
@@ -30,6 +30,8 @@ _OVERLAPPED_REGISTERS = 176
 # Every task reads all the weights of a chain with no list to go through. Beyond this, separate products do better.
 _MOST_WEIGHT_BYTES = 512 << 10
 
+_Operands = dict[PipelineKey, Placed]
+
 
 def padded(size: int, unit: int = SLICE) -> int:
     return -(-size // unit) * unit
@@ -42,31 +44,30 @@ def choose_shape(chain: Chain, schedule: Schedule, target: Target) -> ChainShape
     instruction = tensor_instruction(schedule, target)
     if instruction is None or not all(map(is_half, operands)):
         raise Unchainable("products stay on the chip only if all their operands are float16 or bfloat16")
-    if not all(place_right(chain, product, each) for product in chain.products for each in product.factors):
-        raise Unchainable("an operand does not lie in evenly spaced rows")
+    placed = place_operands(chain)
     sides = ((each.inner, product.column) for product in chain.products for each in product.factors)
     weights = sum(2 * (depth.size or 0) * (column.size or 0) for depth, column in sides)
     if not over_list and weights > _MOST_WEIGHT_BYTES:
         raise Unchainable("its weights are too large for every block to read them all")
-    for shape in _candidates(chain, instruction, schedule, over_list):
-        if fitted := (_fit if instruction == "wgmma" else _fit_panels)(chain, shape, schedule, target):
+    for shape in _candidates(chain, placed, instruction, schedule, over_list):
+        if fitted := (_fit if instruction == "wgmma" else _fit_panels)(chain, placed, shape, schedule, target):
             return fitted
     raise Unchainable("its tiles do not fit the registers and shared memory of a block")
 
 
-def _held_columns(chain: Chain) -> list[Axis]:
+def _held_columns(chain: Chain, placed: _Operands) -> list[Axis]:
     """Those that some value in registers has."""
     found = [step.column for step in (*chain.states, *chain.steps)]
     found += [step.along for step in chain.steps if isinstance(step, Reduction)]
-    found += [each.depth for product in chain.products for each in product.factors if not place_left(chain, each)]
+    found += [each.depth for product in chain.products for each in product.factors if each.left not in placed]
     return [axis for axis in dict.fromkeys(found) if axis]
 
 
 def _candidates(
-    chain: Chain, instruction: Literal["mma", "wgmma"], schedule: Schedule, over_list: bool
+    chain: Chain, placed: _Operands, instruction: Literal["mma", "wgmma"], schedule: Schedule, over_list: bool
 ) -> Iterator[ChainShape]:
     """Best first. Warp groups that share out a column each compute all the rest, so that is a last resort."""
-    axis_map, columns = chain.axis_map, _held_columns(chain)
+    axis_map, columns = chain.axis_map, _held_columns(chain, placed)
     cut = axis_map.loop if axis_map.cut else None
     summed = {each.depth for product in chain.products for each in product.factors}
     summed |= {step.along for step in chain.steps if isinstance(step, Reduction)}
@@ -89,14 +90,14 @@ def _candidates(
                     yield shape
 
 
-def _registers(chain: Chain, shape: ChainShape, overlapped: bool) -> int:
+def _registers(chain: Chain, placed: _Operands, shape: ChainShape, overlapped: bool) -> int:
     """An estimate of the most that a thread holds in tiles at once."""
 
     def accumulator(column: Axis | None) -> int:
         return shape.widths[column] // 2 if column else 2
 
     def lefts(product: Product) -> int:
-        return sum(accumulator(each.depth) // 2 for each in product.factors if not place_left(chain, each))
+        return sum(accumulator(each.depth) // 2 for each in product.factors if each.left not in placed)
 
     alone = (product for product in chain.products if not product.inside)
     most = max((accumulator(product.column) + lefts(product) for product in alone), default=0)
@@ -109,59 +110,54 @@ def _registers(chain: Chain, shape: ChainShape, overlapped: bool) -> int:
     return most
 
 
-def _pipelines(chain: Chain, shape: ChainShape) -> dict[PipelineKey, tuple[OperandPipeline, bool]]:
-    """Each with one slot, and whether it is filled in every round."""
+def _pipelines(placed: _Operands, shape: ChainShape) -> dict[PipelineKey, OperandPipeline]:
+    """Each with one slot."""
 
     def extent(axis: Axis) -> int:
-        return shape.span(axis) if axis in shape.widths else padded(axis.size or 0)
+        return padded(shape.span(axis))
 
-    found: dict[PipelineKey, tuple[OperandPipeline, bool]] = {}
-    for product in chain.products:
-        for number, each in enumerate(product.factors):
-            if left := place_left(chain, each):
-                found[each.left] = OperandPipeline(left.buffer.name, shape.rows, -(-extent(each.depth) // BOX)), False
-            right = place_right(chain, product, each)
-            assert right is not None
-            rows = extent(product.column if right.contiguous is each.inner else each.inner)
-            pipeline = OperandPipeline(right.buffer.name, rows, -(-extent(right.contiguous) // BOX))
-            found[product, number] = pipeline, product.inside
-    return found
+    return {
+        key: OperandPipeline(
+            each.buffer.name,
+            extent(each.down) if isinstance(key, tuple) else shape.rows,
+            -(-extent(each.contiguous) // BOX),
+        )
+        for key, each in placed.items()
+    }
 
 
-def _owners(
-    chain: Chain, shape: ChainShape, pipelines: dict[PipelineKey, tuple[OperandPipeline, bool]]
-) -> dict[PipelineKey, PipelineKey]:
+def _is_looped(key: PipelineKey) -> bool:
+    """Whether its pipeline is filled in every round."""
+    return isinstance(key, tuple) and key[0].inside
+
+
+def _owners(chain: Chain, placed: _Operands, shape: ChainShape) -> dict[PipelineKey, PipelineKey]:
     """For a right operand whose tile an earlier product of the round takes too, perhaps transposed, that one's key."""
     owners: dict[PipelineKey, PipelineKey] = {}
-    for own in chain.passes if len(chain.passes) == 1 and not (shape.split or chain.axis_map.cut) else ():
-        firsts: dict[object, PipelineKey] = {}
-        for product in (step for step in own.steps if isinstance(step, Product)):
-            for number, each in enumerate(product.factors):
-                placed, (pipeline, _) = place_right(chain, product, each), pipelines[product, number]
-                assert placed is not None
-                sizes = (each.inner.size, product.column.size)[:: 1 if placed.contiguous is each.inner else -1]
-                tile = placed.map(pipeline.rows), placed.first_row, placed.first_element, placed.present, placed.limit
-                if (first := firsts.setdefault((tile, sizes), (product, number))) != (product, number):
-                    owners[product, number] = first
+    firsts: dict[object, PipelineKey] = {}
+    for key in filter(_is_looped, placed) if len(chain.passes) == 1 and not (shape.split or chain.axis_map.cut) else ():
+        each = placed[key]
+        tile = each.map(each.down.size or 0), each.contiguous.size, each.first_row, each.first_element
+        if (first := firsts.setdefault((tile, each.present, each.limit), key)) != key:
+            owners[key] = first
     return owners
 
 
-def _fit(chain: Chain, shape: ChainShape, schedule: Schedule, target: Target) -> ChainShape | None:
-    every = _pipelines(chain, shape)
-    owners = _owners(chain, shape, every)
-    pipelines = {key: own for key, own in every.items() if key not in owners}
+def _fit(chain: Chain, placed: _Operands, shape: ChainShape, schedule: Schedule, target: Target) -> ChainShape | None:
+    owners = _owners(chain, placed, shape)
+    pipelines = {key: own for key, own in _pipelines(placed, shape).items() if key not in owners}
     if len(pipelines) > MOST_PIPELINES:
         return None
     overlaps = any(leading_products(own, chain) and trailing_products(own, chain) for own in chain.passes)
-    overlaps = overlaps and schedule.overlap and _registers(chain, shape, True) <= _OVERLAPPED_REGISTERS
+    overlaps = overlaps and schedule.overlap and _registers(chain, placed, shape, True) <= _OVERLAPPED_REGISTERS
     for resident, registers in _TILE_REGISTERS.items():
-        if (resident > 1 and shape.groups > 1) or _registers(chain, shape, overlaps) > registers:
+        if (resident > 1 and shape.groups > 1) or _registers(chain, placed, shape, overlaps) > registers:
             continue
         budget = min(target.shared_per_processor // resident - 1024, target.shared_bytes) - TASK_LOOP_BYTES
         slots = _share_out(pipelines, budget, schedule.slots or _MOST_SLOTS)
-        doubled = slots and all(slots[key] > 1 for key, (_, looped) in pipelines.items() if looped)
+        doubled = slots and all(slots[key] > 1 for key in filter(_is_looped, pipelines))
         if slots and (doubled or resident == 1):
-            chosen = {key: replace(pipeline, slots=slots[key]) for key, (pipeline, _) in pipelines.items()}
+            chosen = {key: replace(pipeline, slots=slots[key]) for key, pipeline in pipelines.items()}
             chosen |= {key: replace(chosen[owner], shares=chosen[owner]) for key, owner in owners.items()}
             together = schedule.overlap and not chain.axis_map.cut and len(chain.products) > 2
             return replace(
@@ -170,9 +166,11 @@ def _fit(chain: Chain, shape: ChainShape, schedule: Schedule, target: Target) ->
     return None
 
 
-def _fit_panels(chain: Chain, shape: ChainShape, schedule: Schedule, target: Target) -> ChainShape | None:
-    shape = replace(shape, pipelines={key: pipeline for key, (pipeline, _) in _pipelines(chain, shape).items()})
-    size, registers = panel_places(shape)[1] + TASK_LOOP_BYTES, _registers(chain, shape, False)
+def _fit_panels(
+    chain: Chain, placed: _Operands, shape: ChainShape, schedule: Schedule, target: Target
+) -> ChainShape | None:
+    shape = replace(shape, pipelines=_pipelines(placed, shape))
+    size, registers = panel_places(shape)[1] + TASK_LOOP_BYTES, _registers(chain, placed, shape, False)
     if registers > _TILE_REGISTERS[1] or size > target.shared_bytes:
         return None
     most = 1 if shape.groups > 1 else 3 if registers <= _TILE_REGISTERS[3] else 2
@@ -183,24 +181,22 @@ def panel_of(pipeline: OperandPipeline, threads: int, depth_contiguous: bool = T
     return Panel(pipeline.rows, 2 * BOX << (pipeline.chunks - 1).bit_length(), threads, depth_contiguous)
 
 
-def panel_places(shape: ChainShape) -> tuple[dict[PipelineKey | None, int], int]:
-    """Where each left operand of `mma` lies, with the panel of all the right ones under None; and their total."""
+def panel_places(shape: ChainShape) -> tuple[dict[PipelineKey, int], int]:
+    """Where each operand of `mma` lies, and their total size. All the right ones take turns in the first panel."""
     sizes = {key: panel_of(pipeline, 128 * shape.groups).size for key, pipeline in shape.pipelines.items()}
-    places: dict[PipelineKey | None, int] = {None: 0}
+    places = dict.fromkeys(sizes, 0)
     end = max(size for key, size in sizes.items() if isinstance(key, tuple))
     for key in (key for key in sizes if not isinstance(key, tuple)):
         places[key], end = end, end + sizes[key]
     return places, end
 
 
-def _share_out(
-    pipelines: dict[PipelineKey, tuple[OperandPipeline, bool]], budget: int, most: int
-) -> dict[PipelineKey, int] | None:
+def _share_out(pipelines: dict[PipelineKey, OperandPipeline], budget: int, most: int) -> dict[PipelineKey, int] | None:
     """Slots for each. A second one lets a fill overlap the products, and counts for most inside the loop."""
     slots = dict.fromkeys(pipelines, 1)
-    budget -= sum(pipeline.slot_bytes for pipeline, _ in pipelines.values())
+    budget -= sum(pipeline.slot_bytes for pipeline in pipelines.values())
     for count in range(2, most + 1):
-        for key, (pipeline, looped) in sorted(pipelines.items(), key=lambda item: not item[1][1]):
-            if (looped or count == 2) and slots[key] == count - 1 and pipeline.slot_bytes <= budget:
+        for key, pipeline in sorted(pipelines.items(), key=lambda item: not _is_looped(item[0])):
+            if (_is_looped(key) or count == 2) and slots[key] == count - 1 and pipeline.slot_bytes <= budget:
                 slots[key], budget = count, budget - pipeline.slot_bytes
     return slots if budget >= 0 else None

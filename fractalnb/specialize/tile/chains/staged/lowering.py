@@ -11,7 +11,6 @@ from fractalnb.ir.chain import (
     ROW,
     SIDE,
     ColumnReduction,
-    Factors,
     Fetched,
     Inverse,
     LoopPass,
@@ -55,9 +54,6 @@ class StagedLowering(ChainLowering):
             self._fetch(once)
             self._await_fetches()
 
-    def is_in_registers(self, factors: Factors) -> bool:
-        return factors.depth is not factors.inner
-
     def operands(self, product: Product) -> Iterable[Pair]:
         """They are all in place already, so there is no wait to put off."""
         return list(self.pairs(product, self.lefts(product)))
@@ -69,7 +65,7 @@ class StagedLowering(ChainLowering):
     # The loop
 
     def run_pass(self, own: LoopPass) -> None:
-        self._count = self.site.round_count
+        self._count = self.site.round_count  # which takes a shuffle, so it comes before any branch
         if self._changing:
             self._fetch_round(algebra.ZERO, self._changing)
         with self.site.perhaps():
@@ -86,6 +82,7 @@ class StagedLowering(ChainLowering):
         return updates
 
     def carry(self, values: dict[State, Expression]) -> list[Value]:
+        """The states may follow from staged values. Each is copied as soon as it is computed."""
         self.site.will_read(steps_in(*values.values()))
         return self.site.copies(self.site.as_state(state, value) for state, value in values.items())
 
@@ -119,9 +116,9 @@ class StagedLowering(ChainLowering):
 
     def _copy_box(self, fetched: Fetched, box: int, body: Expression) -> None:
         site, builder, run = self.site, self.builder, VECTOR_BYTES // fetched.dtype.itemsize
-        row, piece = algebra.split_index(self.site.thread, [1, SIDE // run])
+        row, piece = algebra.split_index(site.thread, [1, SIDE // run])
         apart = WARP_GROUP * run // SIDE
-        later = ramp(self.site.task, "down", SIDE // apart, 1, apart) if len(fetched.axes) > 1 else algebra.ZERO
+        later = ramp(site.task, "down", SIDE // apart, 1, apart) if len(fetched.axes) > 1 else algebra.ZERO
         within: list[tuple[algebra.Index, int]]
         if is_half(fetched.body):
             within = [(box * BOX_BYTES, 1), (site.swizzled(row, piece), 1), (later, ROW_BYTES)]
@@ -131,9 +128,9 @@ class StagedLowering(ChainLowering):
 
         def copy() -> None:
             rows, columns = Binding(algebra.add(row, later)), Binding(algebra.multiply(piece, run))
-            sources, present = self.site.evaluator({ROW: rows, column_axis(SIDE): columns}).pointer(body)
+            sources, present = site.evaluator({ROW: rows, column_axis(SIDE): columns}).pointer(body)
             sizes = builder.pointwise("where", INDEX, present, builder.constant(VECTOR_BYTES), builder.constant(0))
-            self.site.task.code.call("copy_async", site.plain(site.address(fetched, *within)), sources, sizes)
+            site.task.code.call("copy_async", site.plain(site.address(fetched, *within)), sources, sizes)
 
         if len(fetched.axes) > 1:
             copy()
@@ -141,10 +138,10 @@ class StagedLowering(ChainLowering):
             builder.branch(site.plain(algebra.equal(row, 0)), copy)
 
     def _load_box(self, fetched: Fetched, box: int, body: Expression) -> None:
-        inside = algebra.less(self.site.thread, SIDE)
-        evaluate = self.site.evaluator({column_axis(SIDE): Binding(self.site.thread, (inside,))})
-        index = evaluate(self.site.word(fetched, algebra.add(self.site.thread, box * SIDE)))
-        self.builder.store(self.site.floats, index, evaluate(body), evaluate(inside), 1)
+        site, inside = self.site, algebra.less(self.site.thread, SIDE)
+        evaluate = site.evaluator({column_axis(SIDE): Binding(site.thread, (inside,))})
+        index = evaluate(site.word(fetched, algebra.add(site.thread, box * SIDE)))
+        self.builder.store(site.floats, index, evaluate(body), evaluate(inside), 1)
 
     # Steps
 
@@ -176,12 +173,12 @@ class StagedLowering(ChainLowering):
         self.builder.store(site.floats, index, value, evaluate(site.is_first(staged)), 2 if column else 1)
 
     def _reduce_columns(self, step: ColumnReduction) -> None:
-        column = step.axes[-1]
-        total = reduced(self.builder, self.site.whole(self.site(step.body), column), 0, COMBINE[step.operator])
-        self.site.will_write(step)
-        evaluate = self.site.in_layout(column)
-        index = evaluate(self.site.word(step, self.site.warp, algebra.at(column)))
-        self.builder.store(self.site.floats, index, total, evaluate(algebra.equal(self.site.quad, 0)), 2)
+        site, column = self.site, step.axes[-1]
+        total = reduced(self.builder, site.whole(site(step.body), column), 0, COMBINE[step.operator])
+        site.will_write(step)
+        evaluate = site.in_layout(column)
+        index = evaluate(site.word(step, site.warp, algebra.at(column)))
+        self.builder.store(site.floats, index, total, evaluate(algebra.equal(site.quad, 0)), 2)
 
     def _invert(self, step: Inverse) -> None:
         """By forward substitution, in which each thread finds a column."""
@@ -189,13 +186,10 @@ class StagedLowering(ChainLowering):
         site.will_write(step)
 
         def substitute() -> None:
-            operands = [
-                site.floats,
-                site.plain(site.word(source, algebra.ZERO, algebra.ZERO)),
-                site.plain(self.site.thread),
-            ]
+            first = site.word(source, algebra.ZERO, algebra.ZERO)
+            operands = [site.floats, site.plain(first), site.plain(site.thread)]
             (column,) = self.builder.effect("invert", operands, [Tile(FLOAT32, (1, SIDE))], pitch=pitch_of(source))
-            index = site.plain(site.word(step, ramp(self.site.task, "across", SIDE, 1, 1), self.site.thread))
+            index = site.plain(site.word(step, ramp(site.task, "across", SIDE, 1, 1), site.thread))
             self.builder.store(site.floats, index, column, site.plain(algebra.TRUE), 1)
 
-        self.builder.branch(site.plain(algebra.less(self.site.thread, SIDE)), substitute)
+        self.builder.branch(site.plain(algebra.less(site.thread, SIDE)), substitute)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import ROW, SIDE, Staged, Step, Store, column_axis
+from fractalnb.ir.chain import ROW, SIDE, Factors, Staged, Step, Store, column_axis
 from fractalnb.ir.expression import BOOL, INDEX, Axis, Expression
 from fractalnb.ir.skeleton import Variable
 from fractalnb.ir.tile import PANEL_ALIGNMENT, Tile
@@ -84,6 +84,9 @@ class StagedSite(ChainSite):
 
     def tabulate(self, expression: Expression) -> Value | None:
         return self._point.tabulate(expression)
+
+    def is_in_registers(self, factors: Factors) -> bool:
+        return factors.depth is not factors.inner
 
     def store_conditions(self, store: Store) -> list[Expression]:
         return [self.is_first(store), store.condition]

@@ -7,12 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fractalnb.ir import algebra
-from fractalnb.ir.chain import Factors, LoopPass, OperandPipeline, PipelineKey, Product, Step
-from fractalnb.ir.expression import Expression
+from fractalnb.ir.chain import LoopPass, PipelineKey, Product, Step
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import BOX, BOX_ROW_BYTES, SLAB, Tile
 from fractalnb.isa.descriptors import OperandLayout, k_major, n_major
-from fractalnb.specialize.schedule.chains.streamed.operands import Placed, place_left, place_right
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.chains.lowering import ChainLowering
 from fractalnb.specialize.tile.chains.streamed.overlap import Overlap
@@ -24,11 +22,13 @@ from fractalnb.specialize.tile.task_loops.chains import PipelinedChainLoop
 
 
 class PipelineLowering(ChainLowering):
+    site: StreamedSite
+
     def __init__(self, site: StreamedSite, loop: PipelinedChainLoop) -> None:
         super().__init__(site)
         self._loop, self._code = loop, site.task.code
         self._pipelines = {key: loop.pipelines[each] for key, each in site.shape.pipelines.items()}
-        self._lefts = [pipeline for key, pipeline in self._pipelines.items() if isinstance(key, Expression)]
+        self._lefts = [self._pipelines[left] for left in site.lefts]
 
     def begin_task(self) -> None:
         for pipeline in self._lefts:
@@ -45,21 +45,14 @@ class PipelineLowering(ChainLowering):
             first = overlap.leading if shape.together else []
             super().run_pass(replace(own, steps=[*first, *(step for step in own.steps if step not in first)]))
 
-    def is_in_registers(self, factors: Factors) -> bool:
-        return factors.left not in self._pipelines
-
     def factors(self, product: Product, number: int, words: Value | None) -> tuple[Factor, Factor]:
-        shape, each, column = self.site.shape, product.factors[number], product.column
-        placed, right = place_right(self.site.chain, product, each), shape.pipelines[product, number]
-        assert placed is not None
-        self._pipelines[product, number].await_full(self._code)
+        shape, each, column, key = self.site.shape, product.factors[number], product.column, (product, number)
+        self._pipelines[key].await_full(self._code)
         left = words or self._describe("left", each.left, k_major(shape.rows), SLAB * BOX_ROW_BYTES * (shape.down > 1))
-        own = shape.widths[column] * (column is shape.split and shape.across > 1)
-        if placed.contiguous is each.inner:
-            return left, self._describe("right", (product, number), k_major(right.rows), own * BOX_ROW_BYTES)
-        return left, self._describe(
-            "right", (product, number), n_major(BOX, right.rows), own // BOX * right.chunk_bytes
-        )
+        slot, own = shape.pipelines[key], shape.width(column) * (column is shape.split and shape.across > 1)
+        if self.site.operands[key].summed:
+            return left, self._describe("right", key, k_major(slot.rows), own * BOX_ROW_BYTES)
+        return left, self._describe("right", key, n_major(BOX, slot.rows), own // BOX * slot.chunk_bytes)
 
     def _describe(self, name: str, key: PipelineKey, layout: OperandLayout, group_bytes: int) -> Value:
         """Each warp group's part of the operand starts `group_bytes` after that of the one before."""
@@ -80,25 +73,17 @@ class PipelineLowering(ChainLowering):
 
 def lower_fills(site: StreamedSite, loop: PipelinedChainLoop) -> Block[Tile]:
     """Each pipeline is filled in the order in which it is emptied."""
-    chain, pipelines = site.chain, site.shape.pipelines
-    lefts = {each.left: place_left(chain, each) for product in chain.products for each in product.factors}
-    for left, placed in lefts.items():
-        if placed:
-            _fill(site, loop, pipelines[left], placed, site.top, site.row_count)
 
     def fill_rights(steps: Sequence[Step]) -> list[Value]:
         for product in (step for step in steps if isinstance(step, Product)):
-            for number, each in enumerate(product.factors):
-                if pipelines[product, number].shares:
-                    continue
-                placed = place_right(chain, product, each)
-                assert placed is not None
-                down = product.column if placed.contiguous is each.inner else each.inner
-                first = site.block_start(down)
-                _fill(site, loop, pipelines[product, number], placed, first, algebra.subtract(down.length, first))
+            for number in range(len(product.factors)):
+                if not site.shape.pipelines[product, number].shares:
+                    _fill(site, loop, (product, number))
         return []
 
-    for item in chain.work:
+    for left in site.lefts:
+        _fill(site, loop, left)
+    for item in site.chain.work:
         if isinstance(item, LoopPass):
             site.loop(0, [], lambda steps=item.steps: fill_rights(steps))
         else:
@@ -106,18 +91,11 @@ def lower_fills(site: StreamedSite, loop: PipelinedChainLoop) -> Block[Tile]:
     return site.builder.finish()
 
 
-def _fill(
-    site: StreamedSite,
-    loop: PipelinedChainLoop,
-    slot: OperandPipeline,
-    placed: Placed,
-    first: Expression,
-    available: Expression,
-) -> None:
-    """Fetch `available` rows from row `first` of the operand, and zeros for the rest of the slot."""
-    code, pipeline = site.task.code, loop.pipelines[slot]
-    available = algebra.minimum(placed.available(first, available), slot.rows)
-    available = algebra.choose(placed.present, available, algebra.ZERO)
+def _fill(site: StreamedSite, loop: PipelinedChainLoop, key: PipelineKey) -> None:
+    """Fetch the rows that the block takes of an operand, and zeros for the rest of its slot."""
+    code, slot, placed = site.task.code, site.shape.pipelines[key], site.operands[key]
+    pipeline, (first, available) = loop.pipelines[slot], site.window(key)
+    available = algebra.choose(placed.present, algebra.minimum(available, slot.rows), algebra.ZERO)
     row = algebra.choose(placed.present, algebra.add(placed.first_row, first), algebra.ZERO)
     element = algebra.add(placed.first_element, site.block_start(placed.contiguous))
     x, y, count = (term(site(each)) for each in (element, row, available))
