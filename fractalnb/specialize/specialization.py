@@ -24,13 +24,13 @@ class Specialization:
 
     def __init__(self, function: Function, schedule: Schedule, target: Target, explain: int | None = None) -> None:
         self.schedule, self.target = schedule, target
-        graphs, refusals = derived_loops(function, schedule, target), []
+        derived, refusals = derived_loops(function, schedule, target), []
         while True:
             try:
-                self._schedule(lower(function, explain, graphs))
+                self._schedule(lower(function, explain, derived))
                 break
             except Unfit as unfit:
-                graphs.remove(unfit.loop)
+                derived.remove(unfit.loop)
                 refusals.append(Note(unfit.loop.location, str(unfit)))
         self.nest.notes += refusals
         self._kernels: dict[tuple[Group, int, bool], TileKernel] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fractalnb.ir import algebra
@@ -131,7 +131,7 @@ class ChainSite(ABC):
     def as_state(self, state: State, value: Expression) -> Value:
         return self.whole(self(value), state.column) if state.axes else self(value)
 
-    def copies(self, values: Iterable[Value]) -> list[Value]:
+    def copies(self, values: Sequence[Value]) -> list[Value]:
         """For the loop to carry, since it overwrites them."""
         return [self.builder.copy(value, value.name) for value in values]
 

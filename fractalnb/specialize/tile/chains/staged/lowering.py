@@ -84,7 +84,7 @@ class StagedLowering(ChainLowering):
     def carry(self, values: dict[State, Expression]) -> list[Value]:
         """The states may follow from staged values. Each is copied as soon as it is computed."""
         self.site.will_read(steps_in(*values.values()))
-        return self.site.copies(self.site.as_state(state, value) for state, value in values.items())
+        return [self.builder.copy(self.site.as_state(state, value), state.name) for state, value in values.items()]
 
     # Fetching
 
