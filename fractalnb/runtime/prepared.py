@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,38 +36,39 @@ class Prepared:
     def __init__(
         self, queue: Queue, storage: Storage, plan: Plan, fault: Fault | None, handles: Sequence[Any], compiled: int
     ) -> None:
+        # The GPU may stand idle while new lengths are prepared, so this goes through the groups only once.
         self.queue, self.plan, self.fault, self.compiled = queue, plan, fault, compiled
+        self.storage, self.handles, self._alarm_count = storage, handles, storage.alarm_count
+        self._launched: dict[GroupPlan, _Launched] = {}
+        self.launches, self._words = 0, storage.alarm_count  # the count of launches holds unless a loop stops
+        self._stops = has_loops = False
         own = [group for group in plan.groups if group.kernel.group.late == storage.late]
-        self._groups = [group for group in own if group.launches]
-        self._numbers = {group: number for number, group in enumerate(self._groups)}
-        self._parameters = {group: _parameters(group.kernel) for group in self._groups}
-        self._order = launch_order(self._groups)
-        self.storage, self.handles = storage, handles
-        self._stops = any(loop.signal for group in self._groups for loop in group.kernel.group.loops)
-        self.launches = sum(len(group.launches) * group.repeats for group in self._groups)  # unless a loop stops
-        self._after_alarms = 0  # how many launches follow the last that can raise an alarm
-        for item in itertools.takewhile(lambda item: not _raises_alarms(item), reversed(self._order)):
-            self._after_alarms += _launch_count(item)
-        spans = [group.counters * group.repeats * group.kernel.persistent for group in self._groups]
-        self._counters = list(itertools.accumulate(spans, initial=storage.alarm_count))
-        self._alarm_count = storage.alarm_count
-        self._words = storage.words(plan)
+        tables: list[np.ndarray] = []
+        for group in own:
+            if group.launches:
+                parameters, repeats = _parameters(group.kernel), group.repeats
+                self._launched[group] = _Launched(handles[len(self._launched)], parameters, self._words, [])
+                self._words += group.counters * repeats * group.kernel.persistent
+                self.launches += len(group.launches) * repeats
+                self._stops, has_loops = self._stops or parameters.stops, has_loops or bool(group.counts)
+                tables += group.tables.values()
+        self._order: _Items = launch_order(list(self._launched)) if has_loops else list(self._launched)
+        self._after_alarms = _launches_after_alarms(self._order) if self._alarm_count else 0
         self.shapes = storage.result_shapes(plan)
         self._places, sizes = storage.lay_out(plan, _WORD * self._words, queue.guarded)
         self._requests = self.shapes + [((size,), _BYTE) for size in sizes]
         self._cleared = len(storage.inputs) + len(self.shapes)  # the base at which the alarms and counters lie
         self._encoded: dict[tuple[int, ...], _Encoding] = {}
-        self._tables = queue.upload_words([table for each in self._groups for table in each.tables.values()])
-        self._known = self._known_arguments()
+        self._tables = queue.upload_words(tables)
+        self._place_known_arguments()
         for group in own:
             group.tables = {}  # the device has them now, and the next plan can use this memory
 
-    def _known_arguments(self) -> list[list[int]]:
-        """For each group, the arguments that are the same in every call."""
-        known, address = [], self._tables.address
-        for group in self._groups:
-            places = self._parameters[group].places
-            arguments = [0] * len(places)
+    def _place_known_arguments(self) -> None:
+        address = self._tables.address
+        for group, (_, parameters, _, arguments) in self._launched.items():
+            places = parameters.places
+            arguments += [0] * len(places)
             for source, number in group.numbers.items():
                 if (place := places.get(source)) is not None:
                     arguments[place] = number
@@ -75,8 +76,6 @@ class Prepared:
                 if (place := places.get(source)) is not None:
                     arguments[place] = address
                 address += _WORD * len(table)
-            known.append(arguments)
-        return known
 
     def run(self, inputs: list[int]) -> tuple[list[DeviceArray], list[int], int]:
         """Queue the call, given its inputs' addresses. Gives its results and working memory, its alarms and launches.
@@ -109,12 +108,14 @@ class Prepared:
     def _walk(self, encoding: _Encoding, items: _Items, steps: tuple[int, ...], sender: _Sender) -> None:
         """Go through `items` at these steps of the host loops around them."""
         for item in items:
-            if isinstance(item, GroupPlan):
-                parameters = self._parameters[item]
+            if isinstance(item, GroupPlan) and not self._stops:
+                sender.waiting += self._encode(encoding, item, steps)
+            elif isinstance(item, GroupPlan):
+                parameters = self._launched[item].parameters
                 key = item, parameters.placing(steps)
                 if (launches := encoding.known.get(key)) is None:
                     launches = self._encode(encoding, item, steps)
-                    if self._stops and len(encoding.known) < _LAUNCHES_KEPT:
+                    if len(encoding.known) < _LAUNCHES_KEPT:
                         encoding.known[key] = launches
                 for launch in launches:
                     for place, depth in parameters.numbered:
@@ -131,29 +132,38 @@ class Prepared:
         self._walk(encoding, body, (*outer, step), sender)
 
     def _encode(self, encoding: _Encoding, group: GroupPlan, steps: tuple[int, ...]) -> list[Any]:
-        number, kernel, addresses = self._numbers[group], group.kernel, encoding.addresses
-        parameters, arguments, turn = self._parameters[group], self._known[number].copy(), 0
-        for step, count in zip(steps, group.counts, strict=True):
-            turn = turn * count + step
-        counters = encoding.cleared + _WORD * (self._counters[number] + turn * group.counters)
+        (handle, parameters, first_counter, known), addresses = self._launched[group], encoding.addresses
+        arguments, turn = known.copy(), 0
+        slices: dict[Buffer, int] = {}
+        if steps:
+            for step, count in zip(steps, group.counts, strict=True):
+                turn = turn * count + step
+            for each, depth in parameters.stacked:
+                slices[each] = addresses[each] + self.storage.slice_bytes(self.plan, each, steps[depth])
+            for place, depth in parameters.steps:
+                arguments[place] = steps[depth]
+        counters = encoding.cleared + _WORD * (first_counter + turn * group.counters)
         zeroed = {"alarms": encoding.cleared, "counters": counters}
-        slices = {
-            each: addresses[each] + self.storage.slice_bytes(self.plan, each, steps[depth])
-            for each, depth in parameters.stacked
-        }
-        for place, depth in parameters.steps:
-            arguments[place] = steps[depth]
         for place, buffer in parameters.buffers:
             arguments[place] = slices[buffer] if buffer in slices else addresses[buffer]
         for place, name in parameters.cleared:
             arguments[place] = zeroed[name]
         spans = [(slices[x] if x in slices else addresses[x], self.plan.elements[x]) for x in parameters.mapped]
-        maps, launches = _tensor_maps(kernel, tuple(spans)), []
+        maps, launches = _tensor_maps(group.kernel, tuple(spans)), []
         for launch in group.launches:
             for place, name in parameters.bounds:
                 arguments[place] = getattr(launch, name)
-            launches.append(self.queue.encode(self.handles[number], launch.blocks, arguments, maps))
+            launches.append(self.queue.encode(handle, launch.blocks, arguments, maps))
         return launches
+
+
+class _Launched(NamedTuple):
+    """A group that has launches."""
+
+    handle: Any
+    parameters: _Parameters
+    first_counter: int  # among the words that a call clears
+    known: list[int]  # its arguments, with 0 for those that differ from call to call
 
 
 @dataclass
@@ -200,6 +210,11 @@ class _Sender:
         return taken
 
 
+def _launches_after_alarms(items: _Items) -> int:
+    """How many follow the last that can raise an alarm."""
+    return sum(map(_launch_count, itertools.takewhile(lambda item: not _raises_alarms(item), reversed(items))))
+
+
 def _raises_alarms(item: GroupPlan | Repeated) -> bool:
     return any(map(_raises_alarms, item.body)) if isinstance(item, Repeated) else "alarms" in item.kernel.parameters
 
@@ -219,6 +234,7 @@ class _Parameters:
         self.bounds = [(place, str(source)) for place, source in listed if source in ("first_task", "stop_task")]
         self.mapped = list(dict.fromkeys(each.buffer for each in kernel.maps))
         depths = {loop: depth for depth, loop in enumerate(kernel.group.loops)}
+        self.stops = any(loop.signal for loop in depths)
         self.steps = [(place, depths[x.source]) for place, x in listed if isinstance(x, Size) and x.kind == "step"]
         buffers = [*(source for _, source in self.buffers), *self.mapped]
         self.stacked = [(each, depths[each.loop]) for each in buffers if isinstance(each, Definition) and each.loop]
