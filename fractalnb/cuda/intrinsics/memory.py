@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,6 +127,17 @@ def _pack_words(emit: Emitter, stored: np.dtype, values: Sequence[ir.Value]) -> 
     return words
 
 
+def _zigzag(rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    """A path through a thread's results, two rows at a time, on which neighbours share a row or a column.
+
+    The operand that they share need not be read again, and the other two seldom collide in a register bank.
+    """
+    for top in range(0, rows, 2):
+        pair = range(top, min(top + 2, rows))
+        for column in range(columns)[:: -1 if top % 4 else 1]:
+            yield from ((row, column) for row in pair[:: -1 if column % 2 else 1])
+
+
 def multiply_tiles(
     emit: Emitter,
     total: np.ndarray,
@@ -167,12 +178,9 @@ def multiply_tiles(
                 for lane in range(lanes)
             ]
             left = [read(moved(pointer, first, LONG(size))) for pointer in a_rows]
-            # Odd rows go backward, so that each multiply-add shares an operand with the one before it. That operand
-            # need not be read again, and the other two seldom collide in a register bank.
-            for lane, row in itertools.product(range(lanes), range(rows)):
-                for column in range(columns)[:: -1 if row % 2 else 1]:
-                    index, factors = row * columns + column, (left[row][lane], right[lane][column])
-                    sums[index] = emit.call(f"llvm.fma.f{8 * size}", *factors, sums[index])
+            for lane, (row, column) in itertools.product(range(lanes), _zigzag(rows, columns)):
+                index, factors = row * columns + column, (left[row][lane], right[lane][column])
+                sums[index] = emit.call(f"llvm.fma.f{8 * size}", *factors, sums[index])
         return sums
 
     fitting = [count for count in range(run, depth + 1, run) if count * total.size <= _UNROLLED_PRODUCTS]
