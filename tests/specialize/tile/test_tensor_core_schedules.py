@@ -1,5 +1,7 @@
 """Every tile, task loop and launch mode of the tensor cores gives the reference's answer."""
 
+import re
+
 import pytest
 from specialize_helpers import checked, main_group, sample, work_on
 
@@ -52,6 +54,15 @@ def test_a_consumer_group_frees_its_last_slot_before_its_epilogue_loads(overlap,
     work = work_on(made, ft.Schedule(overlap=overlap))
     source = work.source(main_group(work)).source
     assert (source.index("tile.load(bs,") < source.index("wgmma_drain")) == loads_first
+
+
+def test_the_last_steps_of_a_ragged_batch_take_a_short_way(device):
+    lengths = [3] * 5 + [2] * 60 + [1] * 10
+    made = sample("stacked_lstm", depth=2, hidden=64, lengths=lengths, dtype="float16")
+    work = checked(made, device, ft.Schedule(rows=128, columns=128))
+    source = work.source(main_group(work)).source
+    assert source.rindex("tile.load(c,") < source.rindex("ptx.wgmma(")  # behind the last products, and not after them
+    assert len(re.findall(r"if \w+:\n +ptx.copy_async", source)) == 2  # a slab with no live row is not copied
 
 
 MMA = [ft.Schedule(), ft.Schedule(rows=128, columns=128), ft.Schedule(rows=32, columns=256, slots=2)]

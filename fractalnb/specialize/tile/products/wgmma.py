@@ -31,6 +31,8 @@ from fractalnb.specialize.tile.products.accumulators import bind_tile_rows, hand
 from fractalnb.specialize.tile.task_loops.warp_specialized import WarpSpecializedLoop
 
 _AccumulatorGroup = tuple[Expression, ...]  # the products that lie side by side in one wide fragment
+_Totals = dict[tuple[int, _AccumulatorGroup], Value]  # by slab
+_SHORT_TASK_COLUMNS = 128  # of all its slabs together
 
 
 @dataclass
@@ -94,11 +96,16 @@ class _Consumer:
             self.pipeline.skip(self.code, self.loop.warp, self._steps(self.sources))
             return
         builder.location = task.nest.labels.get(stage.products[0], ("", stage.definitions[0].location))[1]
-        runs = [(*key, list(run)) for key, run in itertools.groupby(self.sources, self._run_key)]
-        totals: dict[tuple[int, _AccumulatorGroup], Value] = {}  # by slab
+        run_key = functools.partial(self._run_key, self._idles(len(slabs)))
+        runs = [(*key, list(run)) for key, run in itertools.groupby(self.sources, run_key)]
+        totals: _Totals = {}
         for number, (accumulator_groups, contiguous, loads_first, run) in enumerate(runs):
             if loads_first:
-                builder.effect("gate", gate="late")
+                if number and not self.shape.holds_weights:
+                    totals = self._settle(totals)
+                    self.pipeline.begin(self.code)
+                if self.shape.holds_weights or any(read in stage.waits for read in find("read", *_loads(stage))):
+                    builder.effect("gate", gate="late")
                 self._load_ahead(slabs)
             if not number:
                 every = dict.fromkeys(
@@ -146,37 +153,48 @@ class _Consumer:
             offset += 2 * columns * tiling.depth
         return totals
 
-    def _run_key(self, source: ProductSource) -> tuple[tuple[_AccumulatorGroup, ...], tuple[bool, ...], bool]:
+    def _idles(self, slabs: int) -> bool:
+        """Whether the task is so short that it is likely to wait for its last operand, with registers to spare."""
+        columns = self.tiling.width * len(self.task.stage.products)
+        is_short = self.shape.consumer_groups > 1 and slabs * columns <= _SHORT_TASK_COLUMNS
+        return self.shape.holds_weights or (self.task.kernel.persistent and is_short)
+
+    def _run_key(
+        self, idles: bool, source: ProductSource
+    ) -> tuple[tuple[_AccumulatorGroup, ...], tuple[bool, ...], bool]:
         """Sources that feed the same accumulators the same way are one loop.
 
-        A weight-stationary block idles until its last operand comes, so it loads for its epilogue at that moment.
+        A task that `idles` until its last operand comes loads for its epilogue at that moment.
         """
         late = bool(source.left_waits - early_waits(self.task.stage, self.sources))
         return (
             tuple(feed.products for feed in source.feeds),
             tuple(feed.depth_contiguous for feed in source.feeds),
-            late and self.shape.holds_weights,
+            late and idles,
         )
 
     def _zeros(self, accumulators: _AccumulatorGroup) -> Value:
         return self.builder.zeros(Tile(FLOAT32, (2, len(accumulators) * self.tiling.width // 4)), "total")
 
-    def _drain(self, slabs: Sequence[_Slab], totals: dict[tuple[int, _AccumulatorGroup], Value]) -> None:
-        """Wait for the products, and give each slab its own as slices of the accumulator groups."""
-        drained = [self.builder.accumulate("wgmma_drain", total) for total in totals.values()]
+    def _settle(self, totals: _Totals) -> _Totals:
+        """Wait for the products so far, and free their last slot."""
+        drained = {key: self.builder.accumulate("wgmma_drain", total) for key, total in totals.items()}
         self.pipeline.release_last(self.code)
-        for (slab, accumulators), total in zip(totals, drained, strict=True):
+        return drained
+
+    def _drain(self, slabs: Sequence[_Slab], totals: _Totals) -> None:
+        """Wait for the products, and give each slab its own as slices of the accumulator groups."""
+        for (slab, accumulators), total in self._settle(totals).items():
             hand_over(slabs[slab].evaluate, [accumulators], [total])
 
     def _load_ahead(self, slabs: Sequence[_Slab]) -> None:
-        for slab, definition in itertools.product(slabs, self.task.stage.definitions):
-            for part in _loads(self.task.stage, definition.body):
-                slab.evaluate(part)
+        for slab, part in itertools.product(slabs, _loads(self.task.stage)):
+            slab.evaluate(part)
 
 
-def _loads(stage: Stage, body: Expression) -> Iterator[Expression]:
-    """The outermost parts of `body` that load, and need no product."""
-    seen, pending = set(), [body]
+def _loads(stage: Stage) -> Iterator[Expression]:
+    """The outermost parts of its equations that load, and need no product."""
+    seen, pending = set(), [definition.body for definition in stage.definitions[::-1]]
     while pending:
         part = pending.pop()
         if part in seen or part.operation == "dot":

@@ -15,12 +15,13 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, BOOL, Expression
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.stage import Wait
-from fractalnb.ir.tile import BOX, BOX_ROW_BYTES, MapSource, Tile, Tiling
+from fractalnb.ir.tile import BOX, BOX_ROW_BYTES, SLAB, MapSource, Tile, Tiling
 from fractalnb.specialize.analysis.operands import COPY_ELEMENTS, Matrix
 from fractalnb.specialize.schedule.sources import ProductSource, early_waits
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.control import Control, Term, down, narrow, pointwise, shuffled, term
 from fractalnb.specialize.tile.evaluation import Binding, Evaluator, Task, held
+from fractalnb.specialize.tile.placement import row_may_exist
 from fractalnb.specialize.tile.products.accumulators import bind_tile_rows, tile_corner
 from fractalnb.specialize.tile.task_loops.warp_specialized import WarpSpecializedLoop
 
@@ -51,19 +52,31 @@ def lower_gather(task: Task, tiling: Tiling, sources: list[ProductSource], loop:
     _, first_row, chunk = algebra.split_index(held(task.kernel.thread), [1, stride, _CHUNKS])
     terms = [(tile_corner(task, tiling)[0], 1), (first_row, 1), (algebra.remainder(chunk, count), stride)]
     own = [bind_tile_rows(task, algebra.affine([*terms, (first, stride)])) for first in range(0, count, _CHUNKS)]
-    lanes = (loop.thread & 24) + down(min(count, _CHUNKS), 1)
+    needed = _live_slabs(task, tiling) or [None] * len(own)
+    together = count // len(needed)
+    lanes = [(loop.thread & 24) + down(together, 1)]
+    lanes += [lanes[0] + together] * (together < min(count, _CHUNKS))
     for source in sources:
         found = (_row_address(source, *row) for row in own)
-        places = [code.let("sources", shuffled(place, lanes) if count > 1 else place) for place in found]
+        places = [code.let("sources", shuffled(x, each) if count > 1 else x) for x in found for each in lanes]
         gates.wait_for(source.left_waits)
         if source is sources[-1]:
             gates.open("late")  # the epilogue comes after the last slot, and so after all the task's waits
-        _gather(code, loop, tiling, source.size, places)
+        _gather(code, loop, tiling, source.size, places, needed)
     return task.builder.finish()
 
 
-def _gather(code: Control, loop: WarpSpecializedLoop, tiling: Tiling, size: int, places: list[Term]) -> None:
-    """Copy the rows that start at `places`, which have `size` words, into one slot for each step."""
+def _live_slabs(task: Task, tiling: Tiling) -> list[Term | None] | None:
+    """Whether each slab is multiplied, if the second often is not: the last steps of a ragged batch have few rows."""
+    if tiling.rows <= SLAB or not task.kernel.persistent or tiling.blocks > 1:
+        return None
+    return [None, term(Evaluator(task, {})(row_may_exist(task, algebra.add(tile_corner(task, tiling)[0], SLAB))))]
+
+
+def _gather(
+    code: Control, loop: WarpSpecializedLoop, tiling: Tiling, size: int, places: list[Term], needed: list[Term | None]
+) -> None:
+    """Copy the `needed` rows that start at `places`, which have `size` words, into one slot for each step."""
     thread, rows, count = loop.thread, loop.shape.copiers // _CHUNKS, math.prod(places[0].type.shape)
     later = down(count, rows * BOX_ROW_BYTES) if count > 1 else 0
     sizes = [
@@ -76,7 +89,8 @@ def _gather(code: Control, loop: WarpSpecializedLoop, tiling: Tiling, size: int,
             left = narrow(pointwise("maximum", 2 * (size - depth - start) - 16 * (thread & 7), 0))
             wanted = pointwise("minimum", sizes[part], left) if size % BOX else sizes[part]
             targets = tiles + loop.chunks + later + (2 * depth * tiling.rows + part * count * rows * BOX_ROW_BYTES)
-            code.call("copy_async", targets, places[part] + (2 * start + 2 * depth), wanted)
+            with code.when(needed[part]):
+                code.call("copy_async", targets, places[part] + (2 * start + 2 * depth), wanted)
         loop.pipeline.copied(code)
         loop.pipeline.advance(code)
 
