@@ -114,7 +114,7 @@ class Tiling:
     layout: ThreadLayout | None = None
     shared_bytes: int = 0  # of static shared memory that a formed stage adds to the kernel
     description: str = ""  # of a formed stage
-    resident: int = 1  # of an element stage: the blocks on a processor that the compiler must leave registers for
+    resident: int = 1  # with no `layout`: the blocks on a processor that the compiler must leave registers for
     variant: int = 0  # of a loop stage
     multiplies: bool = False  # a loop stage has products, which each thread does its share of by FMA
     batched_cells: int = 1  # the most cells in one tile; they run at the same time and have the same weights

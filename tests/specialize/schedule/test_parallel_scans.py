@@ -100,6 +100,21 @@ def test_the_numbers_are_the_loop_s(name, device):
     assert_agrees(program, *numbers([0, 1, 39, 40, 41, 100], dtype))
 
 
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.sampled(6)
+def test_long_lists_whose_lanes_take_several_steps(name, device):
+    step, init, dtype = STEPS[name]
+    program = scanning(step, init, reverse=len(name) % 2).on(device, schedule=ft.Schedule(scan_chunk=450))
+    assert_agrees(program, *numbers([1030, 129, 451, 3], dtype))
+
+
+def test_lanes_that_take_several_steps_shorten_a_long_list():
+    def steps(length):
+        return planned(scanning(*STEPS["decay"][:2]), *blanks([length] * 64)).sequential_steps
+
+    assert (steps(224), steps(256)) == (42, 24)
+
+
 @pytest.mark.parametrize("name", ["decay", "reset", "stabilizer", "log space", "filter", "rotation"])
 @pytest.mark.sampled(3)
 def test_the_gradients_are_the_loop_s(name, device):
@@ -143,20 +158,21 @@ def by_the_loop(step, init, first, second):
         return np.array([init := step(init, a, b) for a, b in zip(first, second)], np.float32)
 
 
-def hazards():
+def hazards(extra):
     """Decays and inputs for which a product of decays overflows, or cancels, though no state does."""
-    late, ones = np.r_[np.zeros(90), np.ones(10)], np.ones(100)
+    places = np.arange(100 + extra)
+    late, ones = 1.0 * (places >= len(places) - 10), np.ones(len(places))
     yield "a state of zero", 0, 1000 * ones, late
     yield "a fixed point", 1, 2 * ones, -ones
-    yield "a tiny state", 1e-35, np.r_[[1e10] * 6, [1e-10] * 6, np.ones(88)], 0 * ones
-    yield "zeros", 1, np.where(np.arange(100) % 7, -1.1, np.exp(-np.inf)), ones
-    yield "a NaN", 1, 0.5 * ones, np.where(np.arange(100) == 70, np.nan, 1)
-    yield "an infinity", 1, 1e-3 * ones, np.where(np.arange(100) == 5, np.inf, 1)
+    yield "a tiny state", 1e-35, np.r_[[1e10] * 6, [1e-10] * 6, ones[12:]], 0 * ones
+    yield "zeros", 1, np.where(places % 7, -1.1, np.exp(-np.inf)), ones
+    yield "a NaN", 1, 0.5 * ones, np.where(places == 70, np.nan, 1)
+    yield "an infinity", 1, 1e-3 * ones, np.where(places == 5, np.inf, 1)
 
 
-@pytest.mark.parametrize("width", [1, 8])
-def test_regrouping_loses_nothing_that_the_loop_keeps(width, device):
-    names, inits, *lists = zip(*hazards())
+@pytest.mark.parametrize(("width", "extra", "chunk"), [(1, 0, 40), (8, 0, 40), (1, 200, 256)])
+def test_regrouping_loses_nothing_that_the_loop_keeps(width, extra, chunk, device):
+    names, inits, *lists = zip(*hazards(extra))
     inits, first, second = (np.array(each, np.float32) for each in (inits, *lists))
 
     @ft.program
@@ -164,7 +180,7 @@ def test_regrouping_loses_nothing_that_the_loop_keeps(width, device):
         return ft.map(lambda h, *xs: ft.scan(lambda h, x: x[0] * h + x[1], xs, init=h), hs, first, second)
 
     arguments = (ft.from_dense(each[..., None].repeat(width, -1), each.ndim) for each in (inits, first, second))
-    found = np.asarray(program.on(device, schedule=IN_CHUNKS)(*arguments).to_padded())
+    found = np.asarray(program.on(device, schedule=ft.Schedule(scan_chunk=chunk))(*arguments).to_padded())
     for name, got, *case in zip(names, found[..., -1], inits, first, second):
         np.testing.assert_allclose(got, by_the_loop(STEPS["decay"][0], *case), rtol=1e-4, err_msg=name)
 

@@ -29,11 +29,13 @@ class Variant(NamedTuple):
     many: bool = False  # the rows fill the GPU, so throughput counts and latency does not
     longest: int | None = None
     across_lanes: bool = False  # the lanes of a warp take neighbouring steps, and scan them together
+    lane_steps: int = 1  # how many steps in a row each of those lanes takes
 
 
 VARIANTS = [
     *(Variant(many, longest) for many in (False, True) for longest in LONGEST_LISTS),
     Variant(across_lanes=True),
+    Variant(across_lanes=True, lane_steps=4),
 ]
 
 

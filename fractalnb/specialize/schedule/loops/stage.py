@@ -15,7 +15,7 @@ from fractalnb.specialize.analysis.addresses import address, stride_along
 from fractalnb.specialize.analysis.dependence import is_in_place
 from fractalnb.specialize.schedule.forming import FormedStage
 from fractalnb.specialize.schedule.loops.affine import Affine, next_states
-from fractalnb.specialize.schedule.loops.layout import VARIANTS, LoopLayout, Variant
+from fractalnb.specialize.schedule.loops.layout import FILLING_THREADS, VARIANTS, LoopLayout, Variant
 from fractalnb.specialize.schedule.loops.step import Step
 from fractalnb.specialize.schedule.rows.layout import WARP, team_tiling
 
@@ -54,6 +54,10 @@ class LoopStage(FormedStage):
             work.amount <= 2 * _NARROW and not work.ragged for work in layout.works.values()
         )
 
+    @property
+    def has_few_states(self) -> bool:
+        return self.affine is not None and len(self.affine.forms) <= 2
+
     def _is_narrow(self) -> bool:
         if self.line_count < _NARROW:
             return True
@@ -78,7 +82,7 @@ class LoopStage(FormedStage):
         layout = self.layout(VARIANTS[rows_class])
         team = WARP if layout.variant.across_lanes else layout.team
         if layout.variant.across_lanes:
-            description = f"a warp scans {WARP} steps at a time"
+            description = f"a warp scans {WARP * layout.variant.lane_steps} steps at a time"
         elif team > 1:
             description = f"{team} threads hold each row" + " and its weights" * bool(self.step.weights)
         else:
@@ -88,4 +92,6 @@ class LoopStage(FormedStage):
             description += f"; kept on the chip: {', '.join(unstored)}"
         tiling = team_tiling(self.line_count // layout.run, team, description, layout.shared_bytes)
         multiplies = bool(find("dot", *(each.body for each in self.definitions)))
+        if layout.variant.across_lanes and self.has_few_states:
+            tiling = replace(tiling, resident=FILLING_THREADS // layout.threads)  # so that all the chunks run at once
         return replace(tiling, rows=layout.threads, width=layout.run, variant=rows_class, multiplies=multiplies)

@@ -11,7 +11,7 @@ from fractalnb.ir.nest import Definition
 from fractalnb.ir.skeleton import Block
 from fractalnb.ir.tile import Tile, Tiling
 from fractalnb.specialize.schedule.loops.affine import state_before
-from fractalnb.specialize.schedule.loops.layout import FILLING_THREADS, VARIANTS, LoopLayout
+from fractalnb.specialize.schedule.loops.layout import VARIANTS, LoopLayout
 from fractalnb.specialize.schedule.loops.stage import LoopStage
 from fractalnb.specialize.schedule.rows.layout import WARP, Spread
 from fractalnb.specialize.tile.builder import Value
@@ -23,13 +23,11 @@ from fractalnb.specialize.tile.rows.threads import RowIndices, RowTeam
 
 # Where few threads must keep the memory busy, each has many loads in flight and most of its registers for them.
 _WIDE_STEP = 512
-_DEEP_PREFETCH, _PREFETCH = (32, 192), (8, 64)  # steps and registers
+_DEEP_PREFETCH, _PREFETCH, _PREFETCH_OF_RUNS = (32, 192), (8, 64), (1, 64)  # steps and registers
 
 
 def lower_loop(task: Task, tiling: Tiling, stage: LoopStage) -> Block[Tile]:
     task.kernel.threads = tiling.rows
-    if stage.affine and VARIANTS[tiling.variant].across_lanes and len(stage.affine.forms) <= 2:
-        task.kernel.blocks_per_processor = FILLING_THREADS // tiling.rows  # so that all the chunks run at once
     lowering = _LoopLowering(RowTeam(task, tiling, tiling.width), stage, tiling)
     lowering.loop(lowering.outermost(), stage.loops)
     return task.builder.finish()
@@ -59,30 +57,42 @@ class _LoopLowering(RowLowering):
 
     def _innermost(self, evaluate: Evaluator, axis: Axis) -> None:
         team, layout, across = self._whole_team, self.layout, self._variant.across_lanes
-        first, count = self._range(evaluate, axis)
+        (first, count), run = self._range(evaluate, axis), self._variant.lane_steps
         stop = held(evaluate(algebra.add(held(first), held(count))))
         starts = self._prime(evaluate.binding({axis: Binding(held(first), (team.exists,))}))
 
         def step(index: Value, *carried: Value) -> list[Value]:
-            own = team.lane if across else algebra.ZERO
-            inside = algebra.less(own, algebra.subtract(stop, held(index)))  # unlike the index, this cannot overflow
-            inner = evaluate.binding({axis: Binding(algebra.add(held(index), own), (team.exists, inside))})
-            before = dict(zip(layout.carried, carried, strict=True))
+            firsts = algebra.multiply(team.lane, run) if across else algebra.ZERO
+            places = [algebra.add(firsts, place) for place in range(run)]
+            # Unlike the indices, these cannot overflow.
+            insides = [algebra.less(own, algebra.subtract(stop, held(index))) for own in places]
+            evaluators = [
+                evaluate.binding({axis: Binding(algebra.add(held(index), own), (team.exists, inside))})
+                for own, inside in zip(places, insides, strict=True)
+            ]
+            states = dict(zip(layout.carried, carried, strict=True))
             affine = self._loop_stage.affine if across else None
-            scan = affine and LaneScan(inner, self._step, affine, team.lane, inside)
-            self.row.values.update(
-                {(x, 1): value for x, value in (scan.states_before(before) if scan else before).items()}
-            )
-            self.step(inner)
-            if layout.exchanged or layout.shared_bytes:
-                team.barrier("the next step reads what this one wrote, and overwrites what it read")
-            after = [self.team.widen(self.row.values[state, 0], self._shape(state)) for state in before]
+            scan = affine and LaneScan(evaluators, self._step, affine, team.lane, insides[0])
+            before = scan.states_before(states) if scan else states
+            after = [before[state] for state in states]
+            for inner in evaluators:
+                self.row.values.update({(state, 1): value for state, value in zip(states, after, strict=True)})
+                self.step(inner)
+                if layout.exchanged or layout.shared_bytes:
+                    team.barrier("the next step reads what this one wrote, and overwrites what it read")
+                after = [self.team.widen(self.row.values[state, 0], self._shape(state)) for state in states]
             return [scan.from_lane(value, algebra.constant(WARP - 1)) for value in after] if scan else after
 
-        is_deep = team.size == 1 and not self._variant.many and self._step.line_count >= _WIDE_STEP
         trips = team.together(count) if team.size > 1 else count
-        prefetch = _DEEP_PREFETCH if is_deep else _PREFETCH
-        prefetching_loop(self.builder, axis.name, first, trips, WARP if across else 1, starts, step, *prefetch)
+        stride = WARP * run if across else 1
+        prefetching_loop(self.builder, axis.name, first, trips, stride, starts, step, *self._prefetch())
+
+    def _prefetch(self) -> tuple[int, int]:
+        if self._variant.across_lanes:
+            return _PREFETCH_OF_RUNS if self._variant.lane_steps > 1 else _PREFETCH
+        is_small = self._whole_team.size <= WARP and not self._step.weights
+        is_deep = is_small and not self._variant.many and self._step.line_count >= _WIDE_STEP
+        return _DEEP_PREFETCH if is_deep else _PREFETCH
 
     def _range(self, evaluate: Evaluator, axis: Axis) -> tuple[Value, Value]:
         """The task's first step, and how many it takes."""

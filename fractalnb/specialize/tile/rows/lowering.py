@@ -61,8 +61,8 @@ class RowLowering:
                 unordered.clear()
             self.for_each_element(evaluate, definition, functools.partial(self._compute, definition))
             unordered.add(definition)
-        for store in self._late:
-            store()
+        while self._late:
+            self._late.pop(0)()
 
     def _compute(self, definition: Definition, evaluate: Evaluator) -> None:
         value = self.row.values[definition, 0] = evaluate(definition.body)
