@@ -6,6 +6,7 @@ the step before, under a `choose` that sends the first step to the initial value
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -37,7 +38,12 @@ class Size:
     name: str
 
     def __hash__(self) -> int:
-        return hash(self.name)  # a string remembers its own
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Kept, since a plan asks for it often. The name alone would not do: every layer of a model repeats it."""
+        return hash((self.name, self.source))
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -60,7 +66,11 @@ class Table:
     name: str
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.source))
 
 
 @dataclass(eq=False)

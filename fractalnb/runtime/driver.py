@@ -20,6 +20,7 @@ from fractalnb.ir.skeleton import Block, Statement, Variable
 from fractalnb.isa.targets import Target, find_target
 from fractalnb.runtime.cache import Cache
 from fractalnb.runtime.call import Call, Execution
+from fractalnb.runtime.collector import fewer_collections
 from fractalnb.runtime.describe.summary import summarize
 from fractalnb.runtime.devices import cuda_device, default_target, gpu_numbered
 from fractalnb.runtime.engine import Attempt, on_host, with_leaves
@@ -45,7 +46,8 @@ def executable_for(
 ) -> Executable:
     def make() -> Executable:
         allowed = replace(target, tf32=options.precision == "tf32")
-        return Executable(Specialization(function, options.schedule, allowed, explain), processors)
+        with fewer_collections():
+            return Executable(Specialization(function, options.schedule, allowed, explain), processors)
 
     return _executables.get((function, options.schedule, options.precision, target.name, processors, explain), make)
 

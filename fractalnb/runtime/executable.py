@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from fractalnb.cuda.printer.kernel import print_kernel
@@ -13,6 +14,7 @@ from fractalnb.ir.program import Type
 from fractalnb.ir.tile import TileKernel
 from fractalnb.runtime.arena import Storage
 from fractalnb.runtime.cache import Cache
+from fractalnb.runtime.collector import fewer_collections
 from fractalnb.runtime.prepared import Prepared
 from fractalnb.runtime.queues import Queue
 from fractalnb.runtime.verification import verify_if_asked
@@ -50,7 +52,15 @@ class Executable:
         return self._sources[kernel]
 
     def plan(self, inputs: Sequence[Any], rooms: tuple[int, ...]) -> Plan:
-        return self.planner.plan(Lengths(inputs, rooms))
+        return self.plan_for(Lengths(inputs, rooms))
+
+    def plan_for(self, lengths: Lengths) -> Plan:
+        with self.compiling():
+            return self.planner.plan(lengths)
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """For work that makes the kernels if there are none yet, as the first plan does."""
+        return nullcontext() if self._sources else fewer_collections()
 
     def prepare(self, queue: Queue, inputs: Sequence[Any], rooms: tuple[int, ...], late: bool = False) -> Prepared:
         """The `late` groups are prepared only when they are to run, so a call that never goes back compiles none."""
@@ -65,12 +75,13 @@ class Executable:
     def _planned(self, inputs: Sequence[Any], rooms: tuple[int, ...]) -> _Planned:
         lengths = Lengths(inputs, rooms)
         fault = planned_fault(self.nest, lengths)
-        plan = self.planner.plan(lengths)
+        plan = self.plan_for(lengths)
         verify_if_asked(plan, lengths)
         return _Planned(plan, fault, Cache(2))
 
     def _prepare(self, queue: Queue, planned: _Planned, late: bool) -> Prepared:
         groups = [group for group in planned.plan.groups if group.launches and group.kernel.group.late == late]
-        loaded = queue.load_all([self.source(group.kernel) for group in groups])
+        with self.compiling():
+            loaded = queue.load_all([self.source(group.kernel) for group in groups])
         storage = self.late_storage if late and self.late_storage else self.storage
         return Prepared(queue, storage, planned.plan, planned.fault, *loaded)

@@ -26,6 +26,7 @@ from fractalnb.runtime.call import Call, flat_call
 from fractalnb.runtime.captures.draws import global_generators
 from fractalnb.runtime.captures.libraries import is_immutable
 from fractalnb.runtime.captures.snapshot import Snapshot, refusing_draws, take_snapshot
+from fractalnb.runtime.collector import fewer_collections
 from fractalnb.transform.complex_parts import split_complex
 from fractalnb.transform.constants import Variants
 from fractalnb.transform.outline import outline_of
@@ -122,6 +123,7 @@ class Traces:
             known[:] = [found]
         return found, captured
 
+    @fewer_collections()
     def _trace(
         self,
         moment: Moment,

@@ -30,8 +30,9 @@ class Specialization:
                 self._schedule(lower(function, explain, derived))
                 break
             except Unfit as unfit:
-                derived.remove(unfit.loop)
-                refusals.append(Note(unfit.loop.location, str(unfit)))
+                for loop, reason in unfit.reasons.items():
+                    derived.remove(loop)
+                    refusals.append(Note(loop.location, reason))
         self.nest.notes += refusals
         self._kernels: dict[tuple[Group, int, bool], TileKernel] = {}
         self.tilings = functools.cache(self._tilings)

@@ -1,12 +1,14 @@
 """The passes' work grows in proportion to the program. It is counted, since times would depend on the machine."""
 
 import functools
+import gc
 
 from specialize_helpers import work_on
 from spelled_programs import stacked, tokens
 
 import fractalnb as ft
 from fractalnb.ir.expression import find
+from fractalnb.specialize import specialization
 from fractalnb.specialize.analysis import dependence
 from fractalnb.specialize.schedule.forming import Forming
 
@@ -35,6 +37,22 @@ def test_the_gradient_of_twice_the_layers_takes_about_twice_the_visits_to_equati
         return len(visits)
 
     assert count(12) <= 2.4 * count(6)
+
+
+def attention(xs):
+    def token(q):
+        return ft.sum(ft.map(lambda p, x: p * x, ft.softmax(ft.map(lambda k: ft.sum(q * k), xs)), xs))
+
+    return ft.map(token, xs)
+
+
+def test_layers_that_miss_their_fast_form_make_the_compiler_start_again_only_once(monkeypatch):
+    thresholds, lower, usual = [], specialization.lower, gc.get_threshold()
+    monkeypatch.setattr(specialization, "lower", lambda *given: thresholds.append(gc.get_threshold()) or lower(*given))
+    program = ft.program(lambda xs: attention(attention(attention(xs))))
+    assert any(note.slow for note in work_on((program, {"xs": tokens("float32", [3], 16)[0]})).nest.notes)
+    assert len(thresholds) == 2
+    assert thresholds[0][2] > usual[2] and gc.get_threshold() == usual  # full collections were put off meanwhile
 
 
 def test_no_layer_adds_up_all_those_before_it():

@@ -57,7 +57,7 @@ class Work:
 
     @cached_property
     def plan(self) -> Plan:
-        return self._executable.planner.plan(self.lengths)
+        return self._executable.plan_for(self.lengths)
 
     def settle(self) -> None:
         """Raise what a call would for these lengths. Like a call, give up bounds that are too large to plan for."""

@@ -40,8 +40,13 @@ class Order:
             self._needs[member] = list(dict.fromkeys([*self._needs[member], *sources(member), *members]))
         first = min(self.places[each] for each in members)
         stop = max(self.places[source] for each in members for source in self._needs[each]) + 1
-        between = {each for unit in self.units[first:stop] for each in unit}
-        ordered = sorted(between, key=self.numbers.__getitem__)
-        units = components(ordered, lambda each: filter(between.__contains__, self._needs[each]))
+        behind, ahead = set(members), []  # only what needs them may have to move
+        for unit in self.units[first:stop]:
+            if behind.isdisjoint(unit) and all(behind.isdisjoint(self._needs[each]) for each in unit):
+                ahead += [unit] * bool(unit)
+            else:
+                behind.update(unit)
+        ordered = sorted(behind, key=self.numbers.__getitem__)
+        units = [*ahead, *components(ordered, lambda each: filter(behind.__contains__, self._needs[each]))]
         self.units[first:stop] = [*units, *([] for _ in range(stop - first - len(units)))]
         self.places |= {each: place for place, unit in enumerate(units, first) for each in unit}

@@ -34,10 +34,12 @@ def make_host_loops(nest: Nest) -> None:
         if step and all(_outer_loop(each) is axis for each in step) and not _obstacle(nest, step, axis):
             join_outer_products(nest, cut(nest, step, axis))
     seen: set[Definition] = set()
-    while members := next((cycle for cycle in cycles_of(nest) if cycle[0] not in seen), None):
+    cycles = iter(cycles_of(nest))
+    while members := next((cycle for cycle in cycles if cycle[0] not in seen), None):
         seen.add(members[0])
         if loop := _rounds(members) or _layers(nest, members):
             join_outer_products(nest, cut(nest, [*members, *_gather_states(nest, members, loop)], loop))
+            cycles = iter(cycles_of(nest))
 
 
 def _rounds(members: Sequence[Definition]) -> Axis | None:

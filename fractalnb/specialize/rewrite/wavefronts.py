@@ -44,14 +44,20 @@ def join_recurrences(nest: Nest) -> None:
         return
     units, sections = components(nest.definitions, sources), find_sections(nest)
     refusals: dict[Definition, str] = {}
+    last_reader = {source: place for place, unit in enumerate(units) for each in unit for source in sources(each)}
     for place, first in enumerate(units):
         if first[0] not in cycles or first[0].wavefront or not (axes := _token_axes(first)):
             continue
         chain = _Chain(axes, {each: _Placement(dict(zip(axes, axes))) for each in first}, [first])
-        for unit in units[place + 1 :]:
+        end = max(last_reader.get(each, 0) for each in first)
+        for later, unit in enumerate(units[place + 1 :], place + 1):
+            if later > end:  # nothing more reads the chain, so nothing more can join it
+                break
             joins = not unit[0].wavefront and sections[unit[0]] == sections[first[0]]
             if reason := chain.visit(unit, unit[0] in cycles, joins):
                 refusals.setdefault(unit[0], reason)
+            if unit[0] in chain.placed:
+                end = max(end, *(last_reader.get(each, 0) for each in unit))
         if len(chain.recurrences) > 1:
             chain.join(nest)
     for first_equation, reason in refusals.items():

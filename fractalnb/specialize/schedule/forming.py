@@ -29,11 +29,14 @@ from fractalnb.specialize.analysis.sections import find_sections
 
 
 class Unfit(Exception):
-    """One task cannot go through this derived `loop`, so it must be compiled as the user's loops are."""
+    """One task cannot go through these derived loops, so they must be compiled as the user's loops are.
 
-    def __init__(self, loop: Statement[Type], reason: str) -> None:
-        super().__init__(reason)
-        self.loop = loop
+    The compiler then starts again, so a pass names all such loops at once.
+    """
+
+    def __init__(self, reasons: dict[Statement[Type], str]) -> None:
+        super().__init__(*reasons.values())
+        self.reasons = reasons
 
 
 @dataclass(eq=False, repr=False)

@@ -34,11 +34,14 @@ def form_staged_chains(forming: Forming) -> None:
     loops = dict.fromkeys(each.staged for each in nest.definitions if each.staged)
     if loops:
         shorten_copies(forming, lambda each: bool(each.staged))
+    unfit = {}
     for marked in loops:
         try:
             _form(forming, marked, [each for each in nest.definitions if each.staged is marked])
         except Unchainable as reason:
-            raise Unfit(marked.loop, f"each product of a chunk goes through memory, as {reason}") from None
+            unfit[marked.loop] = f"each product of a chunk goes through memory, as {reason}"
+    if unfit:
+        raise Unfit(unfit)
 
 
 def _form(forming: Forming, marked: StagedLoop, members: list[Definition]) -> None:

@@ -51,18 +51,20 @@ def form_streamed_chains(forming: Forming) -> None:
 
 def _require_tiles_on_the_chip(forming: Forming, refusals: dict[Definition, str]) -> None:
     """A derived loop over tiles that no chain holds would store every tile, so it must be compiled in another way."""
-    nest = forming.nest
+    nest, unfit = forming.nest, {}
     for each in nest.definitions:
         stage = forming.stage_of.get(each)
         is_dropped = each.rolling_axis is not None or (isinstance(stage, FormedStage) and each in stage.private)
         if is_dropped or all(axis.kind != "leaf" for axis in each.axes):
             continue
         for loop in (nest.pair_loops[axis] for axis in each.axes if axis in nest.pair_loops):
-            if loop.attributes["derived"] == "tiles":
+            if loop.attributes["derived"] == "tiles" and loop not in unfit:
                 outer = each.axes[:-2]
                 reasons = (refusals[x] for x in nest.definitions if x in refusals and x.axes[: len(outer)] == outer)
                 reason = next(reasons, "no chain holds it")
-                raise Unfit(loop, f"each tile of this reduction over pairs goes through memory, as {reason}")
+                unfit[loop] = f"each tile of this reduction over pairs goes through memory, as {reason}"
+    if unfit:
+        raise Unfit(unfit)
 
 
 def _over_list(axis_map: AxisMap) -> bool:
@@ -119,6 +121,9 @@ class _Finder:
         self._forming, self._nest, self._reads, self.claimed = forming, forming.nest, forming.reads, forming.stage_of
         self._order = forming.order
         self.refusals: dict[Definition, str] = {}
+        self._by_outer_axes: dict[tuple[Axis, ...], list[Definition]] = {}
+        for each in self._nest.definitions:
+            self._by_outer_axes.setdefault(each.axes[:-1], []).append(each)
 
     def attempt(self, seed: Definition, axis_map: AxisMap) -> None:
         units, stops = self._grow(seed, axis_map)
@@ -157,7 +162,12 @@ class _Finder:
         behind: set[Definition] = set()  # outside the chain, and waiting for it
         near = {seed, *self._beside(seed, axis_map)}  # these, and the readers of the chain
         waiting = set(near)  # the readers of what is behind it too
-        for unit in self._order.units[min(self._order.places[each] for each in near) :]:
+        places = self._order.places
+        first, last = min(places[each] for each in near), max(places[each] for each in near)
+        for place in range(first, len(self._order.units)):
+            if place > last:
+                break
+            unit = self._order.units[place]
             if waiting.isdisjoint(unit):
                 continue
             readers = [reader for each in unit for reader in self._forming.readers[each]]
@@ -173,6 +183,7 @@ class _Finder:
             elif not (reason := self._join(translator, unit)):
                 units.append(unit)
                 near.update(readers)
+                last = max([last, *(places[each] for each in readers)])
                 if len(find("dot", *(each.body for unit in units for each in unit))) > most:
                     break  # no block holds that many, so all that follows would be dropped again
                 continue
@@ -184,9 +195,8 @@ class _Finder:
 
     def _beside(self, seed: Definition, axis_map: AxisMap) -> list[Definition]:
         """The other products of the same derived loop, which may share the seed's scores."""
-        others = self._nest.definitions if axis_map.loop in self._nest.pair_loops else []
-        alike = (each for each in others if each.axes[:-1] == seed.axes[:-1] and each not in self.claimed)
-        return [each for each in alike if find("dot", each.body)]
+        alike = self._by_outer_axes[seed.axes[:-1]] if axis_map.loop in self._nest.pair_loops else []
+        return [each for each in alike if each not in self.claimed and find("dot", each.body)]
 
     def _join(self, translator: StreamedTranslator, unit: list[Definition]) -> str:
         """Gives the reason why it cannot, or "" if it has."""
@@ -249,7 +259,8 @@ class _Finder:
     def _stored_copies(self, translator: StreamedTranslator, members: list[Definition]) -> dict[Definition, Store]:
         """The equations that only regroup a member, as a list of tokens does its blocks. They are stored straight."""
         found = {}
-        for copy in (each for each in self._nest.definitions if each not in members and each not in self.claimed):
+        readers = {reader for each in members for reader in self._forming.readers[each] if reader not in self.claimed}
+        for copy in sorted(readers.difference(members), key=self._order.numbers.__getitem__):
             if (source := copied_from(copy)) in members and source and self._forming.may_share_a_stage(copy, source):
                 value = translator.in_place(source)
                 if placed := inverse_of(copy, value.operands):
