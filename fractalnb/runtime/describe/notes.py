@@ -64,8 +64,12 @@ def _on_loops(plan: Plan, brief: bool) -> Iterator[Note]:
 
 
 def _on_instructions(nest: Nest, plan: Plan) -> Iterator[Note]:
+    # A derived form that misses its own kernel widens its operands itself, so the user has nothing to convert.
+    missed = {note.location for note in nest.notes if note.derived} & {x.location for x in nest.notes if x.slow}
     for each in (each for group in plan.groups for each in group.kernel.stages):
         if note := each.tiling.note:
             definitions, products = each.stage.definitions, each.stage.products
             place = nest.locations(definitions).get(products[0]) if products else None
-            yield replace(note, location=place or definitions[0].location)
+            place = place or definitions[0].location
+            if not (note.slow and place in missed):
+                yield replace(note, location=place)

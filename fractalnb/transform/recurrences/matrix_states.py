@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ from fractalnb.transform.recurrences.chunks import run_in_chunks
 from fractalnb.transform.recurrences.coefficients import Recurrence, gather_coefficients
 from fractalnb.transform.recurrences.fusion import fuse_around_states
 from fractalnb.transform.recurrences.interchange import interchange_loops
-from fractalnb.transform.recurrences.normal_form import Elementwise, MatrixForm, Output, find_form, is_matrix
+from fractalnb.transform.recurrences.normal_form import Elementwise, MatrixForm, Output, find_form, is_matrix, sides_of
 from fractalnb.transform.recurrences.parts import split_states
 from fractalnb.transform.recurrences.peeling import unpeel_scans
 from fractalnb.transform.recurrences.steps import Refusal, Step, rewrite_scans
@@ -104,6 +105,8 @@ def _writes(step: Step, after: Value) -> bool:
     def is_outer(statement: Statement[Type]) -> bool:
         if statement.operation not in ("dot", "multiply") or not is_matrix(statement.results[0]):
             return False
+        if not _keeps_its_sides(statement.results[0], after):
+            return False
         if statement.operation == "dot":
             return statement.operands[0].type.shape[-1] <= 8
         return max(math.prod(x.type.shape) for x in statement.operands) < math.prod(statement.results[0].type.shape)
@@ -114,6 +117,12 @@ def _writes(step: Step, after: Value) -> bool:
             earlier += [loop] * (loop.operation == "map")
     inner = (each for loop in (*statements, *earlier) for region in loop.regions for each in walk(region))
     return any(map(is_outer, (*statements, *inner)))
+
+
+def _keeps_its_sides(product: Value, state: Value) -> bool:
+    """Not if a feature map flattens it or sums it into a vector. A vector for each head only looks like a matrix."""
+    own, theirs = (sides_of(each) for each in (product, state))
+    return Counter(own) <= Counter(theirs) or (own[-1], math.prod(own)) == (theirs[-1], math.prod(theirs))
 
 
 def _replace(form: MatrixForm) -> list[Any]:

@@ -93,9 +93,13 @@ class MatrixForm:
         return frozenset(Counter(map(self.name_of, factors)).items())
 
 
+def sides_of(value: Value) -> list[int]:
+    return [size for size in value.type.shape if size >= SMALLEST_SIDE]
+
+
 def is_matrix(state: Value) -> bool:
-    sides = [size for size in state.type.shape if size >= SMALLEST_SIDE]
-    return not state.type.depth and state.type.dtype in FLOATS and len(sides) > 1 and 0 not in state.type.shape
+    is_float_tensor = not state.type.depth and state.type.dtype in FLOATS
+    return is_float_tensor and len(sides_of(state)) > 1 and 0 not in state.type.shape
 
 
 def find_form(step: Step, state: int) -> MatrixForm | None:

@@ -222,6 +222,42 @@ def test_a_scan_that_stays_sequential_says_why(reason):
     assert reason in place.reason and place.file == __file__ and place.line
 
 
+def flat_pairs(x):
+    return ft.reshape(x[:, :, None] * x[:, None, :], (8, -1))
+
+
+FEATURE_MAPS = {
+    "second order": lambda x: ft.concat([ft.ones((8, 1), x.dtype), x, flat_pairs(x)], axis=-1),
+    "only the pairs": flat_pairs,
+    "a product, as a sum": lambda x: ft.sum(x[:, :, None] * MIXING, axis=1),
+}
+
+
+def normalized(features, dtype):
+    """The slow places of linear attention with 8 heads, so that the normalizer too has the shape of a matrix."""
+
+    def step(state, x):
+        q, k = features(x), features(-x)
+        s, z = state[0] + k[:, :, None] * x[:, None, :], state[1] + k
+        return (s, z), ft.sum(q[:, :, None] * s, axis=1) / ft.sum(q * z, axis=-1, keepdims=True)
+
+    size = features(np.ones((8, 16), dtype)).shape
+    program = ft.program(lambda xs: ft.map_accum(step, xs, init=(ft.zeros((*size, 16)), ft.zeros(size)))[1])
+    xs = ft.from_dense(np.zeros((100, 8, 16), dtype), 1)
+    assert forms(program, xs)
+    return plan_of(program, xs).slow
+
+
+@pytest.mark.parametrize("name", FEATURE_MAPS)
+def test_a_vector_for_each_head_has_no_chunks_to_miss(name):
+    assert normalized(FEATURE_MAPS[name], "float32") == []
+
+
+def test_the_user_is_not_told_to_convert_what_a_derived_form_has_widened():
+    (place,) = normalized(FEATURE_MAPS["second order"], "float16")
+    assert "too long for the registers" in place.reason
+
+
 def test_a_state_whose_elements_decay_apart_has_no_product_to_miss():
     xs = ft.from_dense(np.zeros((100, 16), "float32"), 1)
     program = ft.program(refused(lambda s, k, v: ft.exp(k[:, None] * MIXING) * s + ft.outer(k, v)))
