@@ -31,7 +31,7 @@ def assert_agrees(program: Program, /, *arguments: Any, backend: str | None = No
 
 
 def assert_gradients(program: Program, /, *arguments: Any, backend: str | None = None, **constants: Any) -> Report:
-    """The gradient for every float argument agrees with central differences on the reference, and `backend` with it."""
+    """Asserts that the reference's gradients agree with central differences, and those of `backend` with them."""
     __tracebackhide__ = True
     gradient = differentiated(program).on(backend or program.backend)
     rows, constants = split_rows(gradient, constants)

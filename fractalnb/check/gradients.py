@@ -31,8 +31,10 @@ _TOLERANCE = 1e-5
 
 
 def differentiated(program: Program) -> Program:
-    """The program that gives a weighted sum of all the floats that `program` does, and its gradient for each float
-    argument. Every element has another weight, so a cotangent that goes to the wrong place shows."""
+    """A program that gives a weighted sum of the float results of `program`, and its gradient for each float argument.
+
+    Every element has a different weight, so a cotangent that goes to the wrong place shows.
+    """
 
     @functools.wraps(program._function, updated=())
     def both(*arguments: Any, **constants: Any) -> Any:

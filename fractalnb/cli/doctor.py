@@ -37,9 +37,7 @@ def main(options: argparse.Namespace) -> int:
     except ft.DeviceError as error:
         healthy = not gpu_count()
         found["gpu"] = (
-            f"none was found. To use one, it needs its driver and the CUDA extra. {INSTALL_HINT}"
-            if healthy
-            else str(error)
+            f"none was found. A GPU needs its driver, and the CUDA extra. {INSTALL_HINT}" if healthy else str(error)
         )
         found["target"] = "sm_90, on the emulator"
     found["cache"], writable = _cache()

@@ -88,7 +88,10 @@ def _on_host(program: Program, call: Call) -> tuple[Program, Call]:
 def replay(
     program: str, values: Path | str, *, set: Sequence[str] = (), input: Sequence[str] = (), seed: int = 0
 ) -> tuple[Program, dict[str, Any]]:
-    """The program that this command line loads, and its arguments with the `values` that `fractalnb fuzz` saved."""
+    """The program and the arguments of a failure that `fractalnb fuzz` saved, whose data is in the file `values`.
+
+    `program`, `set`, `input` and `seed` are as on its command line.
+    """
     loaded, arguments, _ = loading.load_arguments(argparse.Namespace(program=program, set=set, input=input, seed=seed))
     saved, numbers = files.load(values), itertools.count()
 

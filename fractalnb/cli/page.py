@@ -34,7 +34,7 @@ _HUES = [(31, 35, 40), (207, 34, 46), (17, 99, 41), (154, 103, 0), (9, 105, 218)
 THEME = TerminalTheme((255, 255, 255), _HUES[0], [*_HUES, (110, 119, 129)], [(89, 99, 110), *_HUES[1:], _HUES[0]])
 
 _INK = "color: #1f2328; background: #fff; font: 16px/1.5 system-ui, sans-serif; overflow-wrap: break-word"
-_BODY = f"body {{ margin: 0 auto; padding: 1rem 1rem 4rem; max-width: 62rem; {_INK} }}"
+_BODY = f"body {{ margin: 0 auto; padding: 1rem 1rem 4rem; max-width: 63rem; {_INK} }}"
 _STYLE = """
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #d1d9e0 }
 h3 { margin: 1.8rem 0 .5rem }
@@ -173,7 +173,8 @@ def render_fragment(parts: Iterable[Part]) -> str:
     """For the output of a notebook's cell. Its styles reach nothing around it."""
     console = _page_console()
     body = "\n".join(_html(part, console) for part in parts)
-    return f'<style>.fractalnb {{ padding: 0 1rem; {_INK}; {_STYLE} }}</style>\n<div class="fractalnb">{body}</div>'
+    scope = ".fractalnb" * 4  # repeated, so that it outweighs Jupyter's own rules for tables and code
+    return f'<style>{scope} {{ padding: 0 1rem; {_INK}; {_STYLE} }}</style>\n<div class="fractalnb">{body}</div>'
 
 
 def render_page(title: str, parts: Iterable[Part]) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, ConsoleOptions
     from rich.text import Text
 
 PIPED_COLUMNS = 100
@@ -67,15 +68,29 @@ def _render(console: Console, renderable: Any) -> str:
     return text.translate(_ASCII) if console.options.ascii_only else text
 
 
+@dataclass(frozen=True)
+class _Indented:
+    """The rest of a line that is too long stands to the right of its start, so that an outline keeps its shape."""
+
+    text: Text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        lines = self.text.split(allow_blank=True)
+        for line in lines:
+            indent = len(line) - len(line.plain.lstrip()) + 4 if len(lines) > 1 else 0
+            yield from hanging(line, options.max_width, indent)
+
+
 def print_pairs(pairs: Iterable[tuple[str, str | Text]]) -> None:
     """Two columns: a label, and text that may have several lines."""
     from rich.table import Table
+    from rich.text import Text
 
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold cyan", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in pairs:
-        table.add_row(printable(label), printable(text) if isinstance(text, str) else text)
+        table.add_row(printable(label), _Indented(Text(printable(text)) if isinstance(text, str) else text))
     # A file or a pipe has no width, and its reader would rather have whole lines.
     print(_render(_console(10_000), table))
 

@@ -114,9 +114,10 @@ def roofline(points: Sequence[Point], machine: Machine) -> Figure:
         drawing.width = max(drawing.width, 32 + 6.7 * (len(point.label) + len(figures) + 2))
     return Figure(
         drawing.svg(),
-        f"The roofs are the maker's peaks for the {machine.name}, whose memory moves {machine.bytes / 1e12:g} TB/s. "
-        "A filled point has a measured time. A hollow one has none, and sits on the roof. The slope is the most "
-        "that a kernel could do if every byte came from memory. Caches serve some, so a point can lie above it.",
+        "A roofline plot shows what limits a kernel's speed. Under the slope it is memory, and under a flat roof it is "
+        f"arithmetic. The lines are the maker's peaks for the {machine.name}, whose memory moves "
+        f"{machine.bytes / 1e12:g} TB/s. A filled point has a measured time. A hollow one has none, and sits on the "
+        "line. Caches serve some of a kernel's bytes, so a point can lie above the slope.",
     )
 
 

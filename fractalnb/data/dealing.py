@@ -14,7 +14,7 @@ from fractalnb.data.fractal import FractalTensor
 
 @eager
 def deal_rows(rows: Any, ranks: int) -> list[np.ndarray]:
-    """For each of `ranks`, the indices of its rows, so that all have about equally many leaves.
+    """Shares out a batch among `ranks` processes, about equally by leaves, and gives the indices of the rows of each.
 
     `rows` is a FractalTensor, or the length of each row. Every process that asks gets the same answer.
     """

@@ -202,7 +202,7 @@ class FractalTensor:
     def to_padded(self, fill: Any = 0) -> Any:
         """An array with an axis for each level, as long as its longest list; `fill` stands past the ends.
 
-        It is of the library and device of `values`, except that a DeviceArray gives a NumPy array.
+        It is of the library and device of `values` if that is PyTorch, JAX or CuPy, and otherwise a NumPy array.
         """
         sizes, places = [len(self)], np.arange(len(self))
         for lengths in self.lengths:

@@ -31,4 +31,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def folded(summary: str, text: str) -> str:
-    return f"<details><summary>{_escaped(summary)}</summary><pre>{_escaped(text)}</pre></details>"
+    lines = f'<pre style="word-break: normal">{_escaped(text)}</pre>'
+    return f"<details><summary>{_escaped(summary)}</summary>{lines}</details>"

@@ -13,6 +13,12 @@ _PLACE = re.compile(r"[^\n:]+:\d+: ")
 _LIBRARIES = ("fractalnb", "torch", "numpy", *sys.stdlib_module_names)
 
 
+def file_name(path: str | os.PathLike[str]) -> str:
+    """What messages call a file. That of a notebook's cell is only a number, which its user has never seen."""
+    folder, name = os.path.split(path)
+    return "cell" if name.removesuffix(".py").isdecimal() and "ipykernel" in os.path.basename(folder) else name
+
+
 def has_place(error: Error) -> bool:
     return bool(_PLACE.match(str(error)))
 
@@ -32,5 +38,5 @@ def at_users_line(error: Error) -> Error:
         if module.startswith("fractalnb.cli"):
             break
         if module.partition(".")[0] not in _LIBRARIES and module:
-            return placed(error, f"{os.path.basename(frame.f_code.co_filename)}:{line}")
+            return placed(error, f"{file_name(frame.f_code.co_filename)}:{line}")
     return error

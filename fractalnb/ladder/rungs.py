@@ -68,7 +68,7 @@ RUNGS = (
         "and {own_columns} of b, and makes {own} multiply-adds of them. It is the idea of the last rung again, one "
         "level down. {threads} threads now cover a tile of {rows} x {columns}, which also saves more global loads.",
         "Shared memory has 32 banks, and a word's bank is its index modulo 32. Threads that read different words of "
-        "one bank take turns. Here neighbours start {own_columns} words apart, so they keep meeting.",
+        "one bank take turns. Here neighbours start {own_columns} words apart, so many of them meet in one bank.",
     ),
     Rung(
         5,
@@ -77,7 +77,8 @@ RUNGS = (
         Schedule(rows=128, double_buffer=False),
         "Operands move four floats at a time, which takes a quarter of the instructions. A thread's columns are dealt "
         "out in runs of four, so that neighbouring threads read neighbouring vectors, and those lie in different "
-        "banks. copy4 is CUDA's float4, for which Numba has no word. A block whose tiles are whole tests no edges.",
+        "banks. copy4 is CUDA's float4, for which Numba has no word. A block whose tiles lie inside the matrices "
+        "skips the tests for their edges.",
         "Loading and multiplying take turns. From the first load to the barrier, the block only waits for memory.",
     ),
     Rung(
@@ -88,7 +89,8 @@ RUNGS = (
         "Shared memory holds two copies of each tile. A thread starts the next step's loads, multiplies this step's "
         "tiles while they travel, and only then stores them in the other half. Nobody is reading that half, so one "
         "barrier a step is enough.",
-        "Most instructions are now multiply-adds, and a warp issues one at a time. The rest is in other hardware.",
+        "Most instructions are now multiply-adds, and a warp issues one at a time. To go much faster takes an "
+        "instruction that does many of them.",
     ),
     Rung(
         7,
@@ -97,8 +99,9 @@ RUNGS = (
         Schedule(),
         "The same program on float16 numbers. One instruction multiplies whole tiles, with sums in float32. It eats "
         "operands so fast that they are copied straight into shared memory, several steps ahead, and never pass "
-        "through a thread. This is the compiler's own kernel, as `fractalnb run` would launch it.",
-        "Everything that the earlier rungs taught still holds, since tensor cores only raise the roof.",
+        "through a thread. This is the compiler's own kernel, so it is harder to read than the others.",
+        "Everything that the earlier rungs taught still holds. Tensor cores make the arithmetic faster, so feeding "
+        "them matters all the more.",
         "float16",
     ),
 )

@@ -113,7 +113,7 @@ def length(xs: Any) -> Any:
 
 @operation
 def range(start: Any, stop: Any = None, step: int = 1) -> Any:
-    """Python's `range` as a list of int32. The bounds may be computed; with a start, wider ones make it int64."""
+    """Python's `range` as a list of int32. Bounds may be computed. With a `start`, a wider one makes it int64."""
     if stop is None and step == 1:
         count, known = _counted(start, "the count of ft.range")
         return apply("range", [count], Type(INT32, (), (known,)))

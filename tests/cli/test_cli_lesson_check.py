@@ -106,6 +106,7 @@ def test_a_kernel_passes_at_its_own_rung_alone(cli, check, refusal, no_compiler)
     assert "may hold your work" in refusal("lesson", "starter", "3", "--save", "mine.py")
     Path("mine.py").write_text(cli("lesson", "starter", "3").out)
     assert check("--rung", "3")["summary"] == "it is at rung 2, coalesced, which is below rung 3, shared"
+    assert "Next:" not in cli("lesson", "check", "mine.py", "--rung", "3").out  # it would name this very starter
     assert "only the compiler's kernels" in refusal("lesson", "check", "mine.py", "--rung", "7")
 
 

@@ -333,3 +333,16 @@ def test_the_readmes_picture_is_current():
 
     drawn = runpy.run_path(str(DOCS / "picture.py"))["picture"]()
     assert words(drawn) == words((DOCS / "trace.svg").read_text(encoding="utf-8")), "run `python docs/picture.py`"
+
+
+def test_the_loop_of_attention_is_drawn_as_one_inside_a_task(drawn):
+    text = squeezed(drawn("show attention --stage nest --set dtype=float16 --set window=9").partition("Dependences")[2])
+    assert "other_step sequential a loop in each task" in text and "each task loops by itself" in text
+    assert "(*)" not in text
+
+
+def test_slow_places_stand_apart_from_the_rewrites_that_need_no_action(drawn):
+    text = squeezed(drawn("show bigbird --stage trace"))
+    slow, _, others = text.partition("Slow places")[2].partition("Rewrites that did not apply")
+    assert "goes through memory" in slow and "not fused" not in slow and "not fused" in others
+    assert "keys, at a computed index" in text

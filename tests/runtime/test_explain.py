@@ -11,6 +11,7 @@ import torch
 import fractalnb as ft
 from fractalnb.cli import main
 from fractalnb.emulator.device import EmulatedDevice
+from fractalnb.ir.skeleton import Location
 from fractalnb.runtime.explain.profile import count
 from fractalnb.runtime.explain.traffic import estimate
 from fractalnb.runtime.explain.work import Work
@@ -199,6 +200,24 @@ def linear_attention(qss, kss):
         return state, q @ state
 
     return ft.map(lambda qs, ks: ft.map_accum(step, ft.zip(qs, ks), ft.zeros((16, 16)))[1], qss, kss)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("attention", {"lengths": (256, 128), "width": 64}), ("gated_deltanet", {"lengths": (128,)})]
+)
+def test_the_work_of_a_derived_form_is_estimated_much_as_the_emulator_counts_it(name, settings):
+    program, inputs = sample(name, heads=1, dtype="bfloat16", **settings)
+    program = program.on("emulator", target="sm_90")
+    work = Work(program._bind(**inputs), program._options)
+    counts = count(work.call, work.options)[1]
+    for group in work.plan.groups:
+        for figure in "flops", "global_load_bytes":
+            assert 0.7 <= estimate(work, group)[figure] / counts[group.kernel.name][figure] <= 1.1
+
+
+def test_a_place_in_a_notebook_is_called_a_cell():
+    assert str(Location("/tmp/ipykernel_7/2440345302.py", 3)) == "cell:3"
+    assert str(Location("/tmp/models/2440345302.py", 3)) == "2440345302.py:3"
 
 
 @pytest.mark.parametrize("name", ["linear_attention", "attention", "rnn", "layers"])

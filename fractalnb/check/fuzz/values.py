@@ -14,7 +14,7 @@ from fractalnb.data.dtypes import FLOATS, as_dtype
 
 @dataclass(frozen=True)
 class Random:
-    """A tensor of numbers between `-scale` and `scale`, or with `lengths` a list of such tensors.
+    """Describes a tensor of `dtype` and `shape`, or with `lengths` a list of them. Its numbers lie within `scale` of 0.
 
     `lengths` is a number for a flat list, and has a level of Python lists for each level more: `[2, 0, 1]` is three
     rows. Floats are multiples of `grid`, if one is given, which makes ties. With `nan`, one number is a NaN.
@@ -29,6 +29,7 @@ class Random:
     depth: int = 0  # needed only where the lists that would show it are empty
 
     def draw(self, rng: np.random.Generator) -> Any:
+        """One array or FractalTensor that fits this description."""
         if self.lengths is None:
             return self._numbers(rng, self.shape)
         levels: list[list[int]] = []
@@ -56,7 +57,10 @@ class Random:
 
 
 def draw(rng: np.random.Generator, /, **arguments: Random) -> dict[str, Any]:
-    """A value for each argument. Each has a stream of its own, so removing one leaves the others as they were."""
+    """A dict with a random value for each `Random` description, as the files that `fractalnb fuzz` saves need.
+
+    Each value has a generator of its own, so removing one argument leaves the others as they were.
+    """
     base = int(rng.integers(2**63))
     return {
         name: each.draw(np.random.default_rng([base, zlib.crc32(f"{name} {each.dtype} {each.shape}".encode())]))

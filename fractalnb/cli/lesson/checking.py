@@ -108,7 +108,7 @@ def matching_rung(trial: Trial, threads: int) -> Rung:
     return find_rung("double-buffer" if ahead else "vectors")
 
 
-def _traffic(student: Student, trial: Trial, goes_on: bool) -> tuple[Rung, list[Part]]:
+def _traffic(student: Student, trial: Trial, passes: bool, wanted: Rung | None) -> tuple[Rung, list[Part]]:
     grid, block, _ = student.grid_and_block(trial.shape[0], trial.shape[2])
     rung = matching_rung(trial, math.prod(grid) * math.prod(block))
     kernel = plain_kernel(rung.schedule)
@@ -120,7 +120,7 @@ def _traffic(student: Student, trial: Trial, goes_on: bool) -> tuple[Rung, list[
         Grid(["", "yours", rung.name], rows, numbers=(1, 2)),
         f"Its traffic matches rung {rung.number}, {rung.name}. What holds that rung back: "
         + rung.limit.format(**figures(kernel)),
-        *[f"Next: fractalnb lesson {step}"] * goes_on,
+        *[f"Next: fractalnb lesson {step}"] * (passes and wanted in (None, rung)),
     ]
 
 
@@ -212,7 +212,7 @@ def check_section(student: Student, setting: Setting, wanted: Rung | None = None
         problems.append(f"at {spelled(failed[0].shape)}, {_outcome(failed[0])}")
     rung = measured = None
     if ends and not trials[-1].wrong.any():
-        rung, traffic = _traffic(student, trials[-1], goes_on=not problems)
+        rung, traffic = _traffic(student, trials[-1], not problems, wanted)
         parts += [] if cause else traffic
     if hints:
         parts.append(Heading("What slows it down", 2))

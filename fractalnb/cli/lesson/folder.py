@@ -95,6 +95,6 @@ def folder_section(places: Sequence[str], setting: Setting, wanted: Rung | None)
         Heading(counted(len(names), "submission") + (f" for rung {wanted.number}, {wanted.name}" if wanted else "")),
         Grid(["file", "verdict", "rung", "what was found"], rows, numbers=[2]),
         *reports,
-        f"{passed} of {len(names)} passed. For a whole report, check one file by itself or add --html.",
+        f"{passed} of {len(names)} passed. The page of --html has the whole report on each file.",
     ]
     return Section(parts, {"submissions": entries}, passed == len(names))

@@ -45,9 +45,10 @@ def introduction(setting: Setting) -> Section:
         [
             Heading("One program, seven schedules"),
             Code("@ft.program\ndef matmul(rows, b):\n    return ft.map(lambda row: row @ b, rows)"),
-            "This is c = a @ b, where a is m x k and b is k x n. It takes 2mkn operations however it is done. Each "
-            "kernel below is what the compiler makes of this program, and each rung changes one choice in its "
-            f"schedule. All that changes is how the numbers reach the arithmetic. {timed}",
+            "This is c = a @ b, where a is m x k and b is k x n. It takes 2mkn operations however it is done. The "
+            "seven kernels below are the rungs of a ladder, from the simplest to the fastest. The compiler makes them "
+            "all from this program, under a schedule, which is a set of choices that affect only speed. Each rung "
+            f"changes one choice, and so how the numbers reach the arithmetic. {timed}",
             "Measure the naive kernel first, so that you have something to beat. This saves it, and runs it:",
             Code("fractalnb lesson naive --save naive.py\npython naive.py", "bash"),
         ]
@@ -137,8 +138,9 @@ def rung_figures(rung: Rung, setting: Setting) -> Section:
 def rung_section(rung: Rung, setting: Setting) -> Section:
     kernel = kernel_of(rung, setting.target)
     failed = [trial for trial in _trials(kernel) if not trial.ok]
-    shapes = ", ".join(spelled(trial.shape) for trial in failed or _trials(kernel))
-    checked = f"wrong or hazardous at {shapes}" if failed else f"agrees with NumPy, with no hazard, at {shapes}"
+    shapes = ", ".join(spelled(trial.shape) for trial in failed)
+    right = f"agrees with NumPy, with no hazard, at {len(_trials(kernel))} shapes"
+    checked = f"wrong or hazardous at {shapes}" if failed else right
     compared = RUNGS[max(rung.number - 2, 0) : rung.number]
     columns = [counts(counted_trial(kernel_of(each, setting.target))) for each in compared]
     parts = [
@@ -209,10 +211,10 @@ def summary(setting: Setting) -> Section:
         Heading("The ladder at a glance"),
         Heading(COUNTED_WORDS, 2),
         Grid(["rung", *(name.replace(" ", "\n", 1) for name in COUNT_NAMES)], rows, numbers=range(1, 7)),
-        "A load or an access is one by one thread, of a number or of a vector. A barrier counts once for each block. "
-        "The bytes are those of the 32-byte sectors that are loaded. The tensor-core kernel loads by asynchronous "
-        f"copies, and has small tiles for so small a product: at size {size} it makes about "
-        f"{points[-1].intensity:.0f} operations a byte.",
+        "A load or an access counts once for each thread, whether it moves a number or a vector. A barrier counts once "
+        "for each block. Global memory is read in sectors of 32 bytes, and the last column divides the arithmetic by "
+        "those bytes. The tensor-core kernel has small tiles for so small a product. At size "
+        f"{size} it makes about {points[-1].intensity:.0f} operations a byte.",
         *(_times_table(times, setting) if any(times.values()) else []),
         roofline(points, machine_for(setting.target, _gpu(times, setting))),
         "To read one rung, with its kernel and its pictures: fractalnb lesson shared",

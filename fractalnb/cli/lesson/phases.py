@@ -85,7 +85,7 @@ class Walk:
     def summary(self, phase: Phase) -> str:
         """One line of counts."""
         if phase.kind == "barrier":
-            return f"all threads wait on line {min(phase.places).line}"
+            return "all threads wait for each other"
         if phase.kind == "store":
             stored, stores = self.recording.touched("c", phase), sum(len(each.threads) for each in phase.touches)
             return f"c{bounds(stored)}, in {counted(stores, 'global store')}" if stores else "nothing is stored to c"
@@ -113,6 +113,8 @@ class Walk:
             }.get(last or "", "")
         elif phase.kind == "load" and not self.has_shared:
             why = "Each thread loads its own operands from global memory, though its neighbours need the same ones."
+        elif phase.kind == "load" and all(each.shared for each in phase.touches):
+            why = "The threads store what they have in registers, and have nothing more to fetch."
         elif phase.kind == "load" and phase.touches[0].shared and not phase.touches[-1].shared:
             why = "The threads store what they fetched a step ago, and start the loads of the step after it."
         else:

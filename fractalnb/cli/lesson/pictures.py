@@ -56,8 +56,8 @@ def who_loads(kernel: Plain) -> Figure:
     text.rstrip()
     caption = (
         "The top left corners of the matrices: what the first warp loads of a and b in its first step along k, and "
-        f"what it computes of c. 0-9 and a-v are its 32 threads, {_ALL} is all of them, {_OTHER} another warp, and "
-        f"{_NOBODY} nobody yet."
+        f"what it computes of c. 0-9 and a-v are its 32 threads. A {_ALL} stands for all of them, a {_OTHER} for "
+        f"another warp, and a {_NOBODY} for nobody yet."
     )
     return Figure(drawing.svg(), caption, text)
 

@@ -16,6 +16,7 @@ import numpy as np
 from fractalnb.cli.loading import execute_file
 from fractalnb.cuda.printer.plain import KERNEL_NAME
 from fractalnb.data.errors import DeviceError, ProgramError
+from fractalnb.data.places import file_name
 from fractalnb.emulator.host import emulate_probed
 from fractalnb.emulator.lanes import MOST_THREADS
 from fractalnb.emulator.limits import dimensions
@@ -48,8 +49,7 @@ class Student:
 
     @property
     def name(self) -> str:
-        """What messages call its file. That of a notebook's cell is only a number."""
-        return "cell" if self.file.stem.isdecimal() and "ipykernel" in self.file.parent.name else self.file.name
+        return file_name(self.file)
 
     def grid_and_block(self, m: int, n: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
         """And the bytes of dynamic shared memory."""

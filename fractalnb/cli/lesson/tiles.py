@@ -40,7 +40,7 @@ _SWEEPS = {
         "few such warps keep a processor busier than many plain ones.",
     ),
 }
-_HEADER = ("tile", "depth", "threads", "reuse", "shared\nbytes", "regis-\nters", "blocks", "warps", "limited\nby")
+_HEADER = ("tile", "depth", "threads", "reuse", "shared\nbytes", "registers", "blocks", "warps", "limited\nby")
 _MOST_REGISTERS = 255
 
 

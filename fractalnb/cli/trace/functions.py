@@ -38,7 +38,7 @@ class _Body:
 def functions(work: Work) -> Iterator[Part]:
     yield (
         "Each function is drawn as a graph. A value flows down from the operation that makes it to those that use "
-        "it. One that comes from outside is an argument, an element of a list, a state, or of an enclosing function."
+        "it. The function's inputs are arguments, elements of lists, states, and values of an enclosing function."
     )
     bodies = _bodies(work.call.function)
 

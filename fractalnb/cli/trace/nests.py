@@ -15,8 +15,10 @@ from fractalnb.ir.stage import Group, Stage
 from fractalnb.runtime.describe.dependences import (
     Dependence,
     Region,
+    axes_of,
     control_regions,
     dependences,
+    follows_the_loop,
     skew,
     stored_reads,
 )
@@ -25,6 +27,7 @@ from fractalnb.specialize.analysis.vectors import format_vector, obstacle, seque
 
 MOST_RECURRENCES = 4
 _MOST_STAGES, _MOST_READS, _READS_WIDTH = 6, 16, 48
+_LONGEST_READ = 400  # characters
 
 
 def program_graph(work: Work) -> Iterator[Part]:
@@ -129,13 +132,14 @@ def _nest(work: Work, group: Group, stages: list[Stage], inside: list[Dependence
     stage = next((each for each in stages if each.products), stages[0])
     place = f"{location}, " if (location := stage.definitions[0].location) else ""
     yield Heading(f"{stage_name(work, cell)} ({place}kernel {work.groups.index(group)})", 2)
-    orders = {axis: "sequential" if axis.kind == "sequential" else "parallel" for axis in stage.axes}
-    rows = [[printer.name(axis), orders[axis], _mapping(stage, axis), _extent(work, axis)] for axis in stage.axes]
+    orders = {axis: "sequential" if axis.kind == "sequential" else "parallel" for axis in axes_of(stage)}
+    rows = [[printer.name(axis), orders[axis], _mapping(stage, axis), _extent(work, axis)] for axis in orders]
     yield Formulas(["axis", "order", "becomes", "length"], rows, code=[0, 3])
 
     within = {each.read for each in inside if not each.carried and each.read.detail in cell.definitions}
+    within |= {read for each in stages for read in stored_reads(each) if follows_the_loop(each, read)}
     distances = {
-        (_line(each), format_vector(each.vector), _meaning(work, each), word(printer.leaf(each.read), WHOLE)): None
+        (_line(each), format_vector(each.vector), _meaning(work, each), _spelled(work, each.read)): None
         for each in inside
         if each.read not in within
     }
@@ -160,7 +164,7 @@ def _nest(work: Work, group: Group, stages: list[Stage], inside: list[Dependence
 
 
 def _mapping(stage: Stage, axis: Axis) -> str:
-    if axis in stage.loops:
+    if axis in stage.loops or axis not in stage.axes:
         return "a loop in each task"
     if axis in stage.points:
         return "the wavefront" if axis.kind == "sequential" and stage.waits else "separate tasks"
@@ -183,9 +187,15 @@ def _meaning(work: Work, dependence: Dependence) -> str:
     return ", ".join(moves) or "the same step"
 
 
+def _spelled(work: Work, read: Expression) -> str:
+    """A formula of many lines tells a reader less than its name does."""
+    text = word(work.printer.leaf(read), WHOLE)
+    return text if len(text) <= _LONGEST_READ else f"{word(work.printer.name(read.detail))}, at a computed index"
+
+
 def _reads(work: Work, region: Region, within: set[Expression]) -> list[str]:
     printer = work.printer
-    reads = [word(printer.leaf(read), WHOLE) for read in region.reads if read not in within]
+    reads = [_spelled(work, read) for read in region.reads if read not in within]
     reads += [f"{printer.name(read.detail)} = {printer.expression(number)}" for number, read in region.constants]
     return list(dict.fromkeys(reads))
 
@@ -203,7 +213,7 @@ def _joined(reads: list[str], without: list[str]) -> str:
 
 def _verdict(work: Work, group: Group, inside: list[Dependence]) -> Iterator[Part]:
     deepest = max(group.stages, key=lambda stage: len(sequential_axes(stage.axes)))
-    names = [work.printer.name(axis) for axis in sequential_axes(deepest.axes)]
+    names = [work.printer.name(axis) for axis in sequential_axes(axes_of(deepest))]
     vectors = [each.vector for each in inside if each.carried]
     distances = listed(list(dict.fromkeys(map(format_vector, vectors))), 8)
     weights = skew([each.vector for each in inside])
@@ -231,7 +241,7 @@ def _verdict(work: Work, group: Group, inside: list[Dependence]) -> Iterator[Par
             f"The distances {distances} are constant. {order} One sequential loop suffices, since each distance "
             f"points to a smaller {total}. All cells with the same sum can run at once, which makes a wavefront."
         )
-    if weights is not None and deepest.loops:
+    if weights is not None and (deepest.loops or not group.has_waits):
         yield "Here a row needs only its own past, so each task loops by itself, and none waits for another."
     elif weights is not None and len(names) > 1 and not work.options.schedule.wavefront:
         yield "The schedule has wavefront=False, so the loops keep the program's order all the same."

@@ -11,6 +11,7 @@ from fractalnb.cli.page import Grid, Heading, Part
 from fractalnb.cli.rendering import counted, hanging
 from fractalnb.cli.trace.fitting import WHOLE, Lines, ends, source_line, word
 from fractalnb.cli.trace.tiles import visited_tiles
+from fractalnb.ir.nest import Note
 from fractalnb.ir.program import Type
 from fractalnb.ir.skeleton import Block, Location, walk
 from fractalnb.runtime.describe.summary import describe_memory
@@ -25,13 +26,17 @@ def schedule(work: Work) -> Iterator[Part]:
     yield describe_memory(work.scratch_bytes, work.nest)
     yield from _derived(work)
     yield from visited_tiles(work)
-    reasons = [note for note in work.notes if not note.derived]
+    yield from _reasons("Slow places", [note for note in work.notes if note.slow])
+    yield from _reasons("Rewrites that did not apply", [x for x in work.notes if not (x.slow or x.derived)])
+
+
+def _reasons(title: str, reasons: list[Note]) -> Iterator[Part]:
     if not reasons:
         return
-    yield Heading("Rewrites that did not apply", 2)
+    yield Heading(title, 2)
     by_line: dict[Location | None, list[str]] = {}
     for note in sorted(reasons[:_MOST_REASONS], key=lambda note: note.line):
-        by_line.setdefault(note.location, []).append(word("slow: " * note.slow + note.reason, WHOLE))
+        by_line.setdefault(note.location, []).append(word(note.reason, WHOLE))
     rows: list[list[str | Text]] = []
     for location, texts in by_line.items():
         quoted = [Text(line, "dim")] if location and (line := source_line(location)) else []

@@ -11,7 +11,7 @@ from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.nest import Nest
 from fractalnb.ir.skeleton import Location
 from fractalnb.ir.stage import Group, Stage
-from fractalnb.specialize.analysis.dependence import is_in_place, reads
+from fractalnb.specialize.analysis.dependence import indices_of, is_in_place, is_last_step, reads
 from fractalnb.specialize.analysis.vectors import Vector, distance_vector, sequential_axes
 
 _MOST_REGIONS = 8
@@ -46,13 +46,25 @@ def stored_reads(stage: Stage) -> list[Expression]:
     return [read for read in found if not (read.detail in stage.definitions and is_in_place(read))]
 
 
+def axes_of(stage: Stage) -> tuple[Axis, ...]:
+    """With the loop of a chain, which only some of its equations have."""
+    loops = (axis for each in stage.definitions for axis in sequential_axes(each.axes))
+    return tuple(sorted({*stage.axes, *loops}, key=lambda axis: axis.number))
+
+
 def dependences(nest: Nest, group: Group, stage: Stage) -> list[Dependence]:
     inside, places = set(group.definitions), nest.locations(stage.definitions)
     return [
         Dependence(stage, read, distance_vector(stage.axes, read), places.get(read, stage.definitions[0].location))
         for read in stored_reads(stage)
-        if read.detail in inside
+        if read.detail in inside and not follows_the_loop(stage, read)
     ]
+
+
+def follows_the_loop(stage: Stage, read: Expression) -> bool:
+    """Whether it takes the last state of a loop that its task has finished, which is no dependence between steps."""
+    indices = indices_of(read) if stage.serves(read) else {}
+    return any(is_last_step(axis, indices) for axis in sequential_axes(tuple(indices)) if axis not in stage.axes)
 
 
 def skew(vectors: list[Vector]) -> list[int] | None:

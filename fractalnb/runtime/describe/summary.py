@@ -67,7 +67,7 @@ def _packing(stage: Stage) -> list[str]:
         accumulators = f"{len(stage.products)} accumulator{'s' * (len(stage.products) > 1)}"
         fused = f"{count} product{'s' * (count > 1)} into {accumulators}"
         lines.append(
-            f"{fused}, the rest in registers" + (f"; rows packed over {_names(stage.rows)}" if stage.rows else "")
+            f"{fused}, finished in registers" + (f"; rows packed over {_names(stage.rows)}" if stage.rows else "")
         )
     steps = [axis for axis in stage.points if axis.kind == "sequential"]
     if steps and stage.waits:

@@ -13,8 +13,8 @@ from fractalnb.runtime.explain.work import Work
 
 
 def _schedule(work: Work) -> str:
-    schedule = work.options.schedule
-    lines = [f"{schedule!r} for {work.target.name}: {work.plan.sequential_steps} sequential steps"]
+    schedule, steps = work.options.schedule, work.plan.sequential_steps
+    lines = [f"{schedule!r} for {work.target.name}: {steps} sequential step{'s' * (steps != 1)}"]
     lines += [*describe_kernels(work.plan), describe_memory(work.scratch_bytes, work.nest)]
     parts = {
         "Derived forms:": [note for note in work.notes if note.derived],
