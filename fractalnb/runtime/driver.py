@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fractalnb.data.collector import fewer_collections
 from fractalnb.data.device_array import DeviceArray
 from fractalnb.data.errors import DataError, DeviceError
 from fractalnb.data.fractal import FractalTensor
@@ -20,7 +21,6 @@ from fractalnb.ir.skeleton import Block, Statement, Variable
 from fractalnb.isa.targets import Target, find_target
 from fractalnb.runtime.cache import Cache
 from fractalnb.runtime.call import Call, Execution
-from fractalnb.runtime.collector import fewer_collections
 from fractalnb.runtime.describe.summary import summarize
 from fractalnb.runtime.devices import cuda_device, default_target, gpu_numbered
 from fractalnb.runtime.engine import Attempt, on_host, with_leaves

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from fractalnb.cuda.printer.kernel import print_kernel
+from fractalnb.data.collector import fewer_collections
 from fractalnb.ir.expression import INDEX
 from fractalnb.ir.launch import Kernel, Memory
 from fractalnb.ir.plan import Plan
@@ -14,7 +15,6 @@ from fractalnb.ir.program import Type
 from fractalnb.ir.tile import TileKernel
 from fractalnb.runtime.arena import Storage
 from fractalnb.runtime.cache import Cache
-from fractalnb.runtime.collector import fewer_collections
 from fractalnb.runtime.prepared import Prepared
 from fractalnb.runtime.queues import Queue
 from fractalnb.runtime.verification import verify_if_asked

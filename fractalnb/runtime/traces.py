@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fractalnb.data import tree
+from fractalnb.data.collector import fewer_collections
 from fractalnb.data.errors import DataError, Error
 from fractalnb.data.forks import postponing_forks
 from fractalnb.data.pairs import with_pairs
@@ -26,7 +27,6 @@ from fractalnb.runtime.call import Call, flat_call
 from fractalnb.runtime.captures.draws import global_generators
 from fractalnb.runtime.captures.libraries import is_immutable
 from fractalnb.runtime.captures.snapshot import Snapshot, refusing_draws, take_snapshot
-from fractalnb.runtime.collector import fewer_collections
 from fractalnb.transform.complex_parts import split_complex
 from fractalnb.transform.constants import Variants
 from fractalnb.transform.outline import outline_of

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from fractalnb.data.collector import fewer_collections
 from fractalnb.ir.program import Function
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.verifier import verify
@@ -59,6 +60,7 @@ def transform(trace: Function) -> Function:
 
 
 @functools.lru_cache(maxsize=256)
+@fewer_collections()
 def optimize(function: Function, schedule: Schedule, tile_side: int = SIDE) -> Function:
     """What the compiler starts from in place of `function`, which `transform` has made."""
     trace = remove_dead_code(remove_custom_rules(remove_prints(function.trace or function)))

@@ -70,8 +70,9 @@ def _heads_outside(function: Function) -> Function:
 
 def _map_over_heads(loop: Statement[Type]) -> Statement[Type] | None:
     inner = [x for x in loop.regions[0].statements if x.operation == "map"] if loop.operation == "map" else []
-    for heads in (each for each in inner if each.results and any(map(may_reduce, each.regions[0].statements))):
-        varying = varying_in(loop)
+    reducing = [each for each in inner if each.results and any(map(may_reduce, each.regions[0].statements))]
+    varying = varying_in(loop) if reducing else set()
+    for heads in reducing:
         own = [each for each in heads.operands if each in varying]
         taken = [each for each in inputs_of([heads]) if each not in varying and each.type.depth]
         # A transpose knows how many heads there are, even with no rows, only if the type says so.
