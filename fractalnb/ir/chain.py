@@ -310,11 +310,14 @@ class Placement:
         return self.offset + self.size * self.slots
 
 
+Instruction = Literal["fma", "mma", "wgmma"]
+
+
 @dataclass(frozen=True)
 class ChainShape:
     """How a block holds a chain. Its warp groups stand `down` by `across`, and each has 64 rows."""
 
-    instruction: Literal["mma", "wgmma"]
+    instruction: Instruction
     down: int = 1
     across: int = 1
     widths: dict[Axis, int] = field(default_factory=dict)  # of the columns that may be padded or cut

@@ -2,7 +2,7 @@
 
 The work of a stage:
 
-    constant, iota, name, affine, pointwise, cast, round, full, part, row, bits     values in registers
+    constant, iota, name, affine, pointwise, cast, round, full, part, row, transpose, bits     values in registers
     load(buffer, index, mask), store(buffer, index, x, mask)             width: of a vector
     fetch(buffer, index, mask)          a load that is not needed until the next turn of its loop
     address(buffer, index), alarm(alarms, x, mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from fractalnb.data.dtypes import FLOAT32
 from fractalnb.ir.expression import INDEX
 from fractalnb.ir.skeleton import Block, Statement, Variable, walk
 from fractalnb.ir.tile import Tile, TileKernel
@@ -63,7 +64,8 @@ class _Rules:
 def _dot_problem(statement: Statement[Tile]) -> str | None:
     (total,), (left, right) = statement.results, (each.type for each in statement.operands[-2:])
     rows, columns = total.type.shape
-    if left.layout is None and (left.dtype != INDEX or left.shape[:1] != (rows,)):
+    words = (INDEX, FLOAT32) if statement.attributes["dtype"] == "tf32" else (INDEX,)
+    if left.layout is None and (left.dtype not in words or left.shape[:1] != (rows,)):
         return f"a left operand in registers has {rows} rows of words, but this is {left}"
     if left.layout is None and left.shape[1] > 2 and 2 * statement.attributes["piece"] >= left.shape[1]:
         return f"{left} has no slice {statement.attributes['piece']}"
@@ -71,7 +73,8 @@ def _dot_problem(statement: Statement[Tile]) -> str | None:
         return None if rows == 2 else f"wgmma takes an accumulator of 2 rows, but this is {total.type}"
     if left.layout or not _updated(statement):
         return "mma takes an accumulator and both operands in registers"
-    return None if right == Tile(INDEX, (columns // 2, 2)) else f"{right} is no right operand for {total.type}"
+    fits = right.dtype in words and right.shape == (columns // 2, 2)
+    return None if fits else f"{right} is no right operand for {total.type}"
 
 
 def _check_overwrites(block: Block[Tile], gone: set[_Value]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fractalnb.data.dtypes import BOOL
+from fractalnb.data.dtypes import BOOL, FLOAT32
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import Expression
 from fractalnb.ir.operation import COUNT, Operation
@@ -86,7 +86,8 @@ class Block(_Derived, name="block"):
             return lists.guarded(items, items.length, at, algebra.less(at, items.length), blank).element(indices[1:])
 
         # A copy of each tile would take memory for each pair of blocks.
-        if self.attributes.get("operand") and is_half(tile := element(items, builder.indices(self.type.shape))):
+        tile = element(items, builder.indices(self.type.shape)) if self.attributes.get("operand") else None
+        if tile is not None and _is_chained(builder, tile):
             first, *_, last = leaf_axes(builder.nest, self.type.shape)
             is_placed, count = place(tile, [first], last, True), self.statement.operands[0].type.lengths[0]
             if not is_placed and count is not None and count <= self.type.shape[0]:
@@ -95,6 +96,11 @@ class Block(_Derived, name="block"):
             if not is_placed:
                 items = copied(builder, items, self.statement.operands[0].type)
         return values.tensor(functools.partial(element, items))
+
+
+def _is_chained(builder: Builder, tile: Expression) -> bool:
+    """Whether a chain will fetch it. One of float32 gives up at times, and its loop is then lowered again without."""
+    return is_half(tile) or (tile.dtype == FLOAT32 and not builder.nest.pair_loops.keys().isdisjoint(builder.axes))
 
 
 class MaskTile(_Derived, name="mask_tile"):

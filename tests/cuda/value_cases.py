@@ -200,6 +200,7 @@ def shapes():
         tile.store(parts, tile.part(place, 0, 4), -1, True, 2)
         tile.store(extremes, place, tile.reduce(rows, 0, "maximum") + tile.reduce(rows + columns, 1, "add"), True, 1)
         tile.store(last_rows, place, tile.row(rows + columns, 2) + tile.row(rows, 1), True, 1)
+        tile.store(turned, tile.transpose(place), tile.down(8, 4, 100) - tile.transpose(rows), True, 1)
         carried = tile.full(3, 8, 0.5)
         index = place
         for step in range(count):
@@ -228,6 +229,7 @@ def shapes():
         "parts": np.hstack([np.full((3, 4), -1), (rows + columns)[:, 2:6]]),
         "extremes": 10 + (rows + columns).sum(axis=1, keepdims=True),
         "last_rows": columns + 11,
+        "turned": columns - rows,
         "distances": (columns - rows * 50) * 8,
     }
     expected = {name: np.broadcast_to(x, (32, 3, 8)).astype(np.int32) for name, x in each.items()}

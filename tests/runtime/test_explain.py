@@ -133,12 +133,13 @@ def test_fast_programs_have_no_slow_place(name):
 
 def test_stored_scores_are_slow():
     assert explain(attention, *[tokens([300, 200], 64)] * 3).slow == []
-    told = explain(attention, *[tokens([300, 200], 64, dtype="float32")] * 3)
+    assert explain(attention, *[tokens([300, 200], 64, dtype="float32")] * 3).slow == []
+    told = explain(attention, *[tokens([300, 200], 64, dtype="float64")] * 3)
     (place,) = told.slow
     assert (place.file, place.line) == (__file__, line_with(attend, "ft.softmax"))
-    assert "goes through memory" in place.reason and "float16" in place.reason
+    assert "goes through memory" in place.reason and "float32" in place.reason
     as_written = ft.program(attention).on("emulator", schedule=ft.Schedule(online_reductions=False))
-    told = as_written.explain(*[tokens([300, 200], 64, dtype="float32")] * 3)
+    told = as_written.explain(*[tokens([300, 200], 64, dtype="float64")] * 3)
     (place,) = told.slow
     assert (place.file, place.line) == (__file__, line_with(attend, "q @ k")) and "every pair" in place.reason
     assert told.scratch_bytes > 4 * (300**2 + 200**2) and f"Slow places:\n  {place}" in str(told)

@@ -50,7 +50,7 @@ def test_layers_that_miss_their_fast_form_make_the_compiler_start_again_only_onc
     thresholds, lower, usual = [], specialization.lower, gc.get_threshold()
     monkeypatch.setattr(specialization, "lower", lambda *given: thresholds.append(gc.get_threshold()) or lower(*given))
     program = ft.program(lambda xs: attention(attention(attention(xs))))
-    assert any(note.slow for note in work_on((program, {"xs": tokens("float32", [3], 16)[0]})).nest.notes)
+    assert any(note.slow for note in work_on((program, {"xs": tokens("float64", [3], 16)[0]})).nest.notes)
     assert len(thresholds) == 2
     assert thresholds[0][2] > usual[2] and gc.get_threshold() == usual  # full collections were put off meanwhile
 

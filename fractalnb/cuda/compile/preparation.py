@@ -10,7 +10,7 @@ _VALUES = {
     "full": slice(2, 3),
     "store": slice(2, 3),
     "invert": slice(1, 3),
-    **dict.fromkeys(("down", "across", "bits", "part", "row", "reduce", "cast", "round_to"), slice(0)),
+    **dict.fromkeys(("down", "across", "bits", "part", "row", "transpose", "reduce", "cast", "round_to"), slice(0)),
     **dict.fromkeys(("load", "fetch", "address", "fma"), slice(0)),
 }
 

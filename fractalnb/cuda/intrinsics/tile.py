@@ -91,6 +91,12 @@ def row(x: Kind, number: Kind) -> Expansion:
     return Kind(x.dtype, (1, x.shape[1]) if x.shape[1] > 1 else ()), lambda emit, values, _: values[place : place + 1]
 
 
+@intrinsic
+def transpose(x: Kind) -> Expansion:
+    require(x.shape, f"expected a fragment, but got {x}")
+    return Kind(x.dtype, x.shape[::-1]), lambda emit, values: values.T
+
+
 # Values
 
 

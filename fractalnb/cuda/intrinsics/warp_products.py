@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from fractalnb.cuda.intrinsics.binding import intrinsic
-from fractalnb.cuda.intrinsics.emitter import Emitter, grid
+from fractalnb.cuda.intrinsics.emitter import WORD, Emitter, each, grid
 from fractalnb.cuda.intrinsics.kinds import FLOAT32, INT32, Expansion, Kind, literal, operand_type, require
 from fractalnb.isa import instructions, warp_products
 from fractalnb.isa.instructions import Instruction
@@ -34,11 +35,13 @@ def load_matrices(rows: Kind, transpose: Kind, right: Kind) -> Expansion:
 @intrinsic
 def mma(total: Kind, a: Kind, b: Kind, dtype: Kind) -> Expansion:
     (rows, columns), instruction = total.grid, warp_products.mma(operand_type(dtype))
-    fits = (total.dtype, a.dtype, b.dtype) == (FLOAT32, INT32, INT32) and rows % 2 == columns % 2 == 0
+    words = {INT32, FLOAT32} if operand_type(dtype) == "tf32" else {INT32}
+    fits = total.dtype == FLOAT32 and {a.dtype, b.dtype} <= words and rows % 2 == columns % 2 == 0
     require(fits and a.shape == (rows, 2) and b.shape == (columns // 2, 2), f"cannot add {a} times {b} to {total}")
 
     def expand(emit: Emitter, sums: np.ndarray, left: np.ndarray, right: np.ndarray, _: Any) -> np.ndarray:
-        sums = sums.copy()
+        sums, as_word = sums.copy(), functools.partial(emit.builder.bitcast, typ=WORD)
+        left, right = each(as_word, left), each(as_word, right)
         for column, row in itertools.product(range(0, columns, 2), range(0, rows, 2)):
             own = sums[row : row + 2, column : column + 2]
             own[:] = grid(emit.run(instruction, *left[row : row + 2].T.flat, *right[column // 2], *own.flat), (2, 2))

@@ -229,6 +229,9 @@ class BlockPrinter:
     def _value_fetch(self, statement: Statement[Tile]) -> Text:
         return self._call("tile.fetch", statement, statement.attributes["width"])
 
+    def _value_transpose(self, statement: Statement[Tile]) -> Text:
+        return self._call("tile.transpose", statement)
+
     def _value_row(self, statement: Statement[Tile]) -> Text:
         return self._call("tile.row", statement, statement.attributes["number"])
 

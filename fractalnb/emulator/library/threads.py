@@ -161,16 +161,21 @@ def _exchange(group: Group, value: Any, sources: np.ndarray) -> np.ndarray:
 
 @intrinsic("ptx.shuffle_xor", gate=together(WARP))
 def shuffle_xor(group: Group, value: Any, lanes: Any) -> Any:
-    sources = group.lanes.ids ^ (integer(lanes) & (WARP - 1))
+    return _from_threads(group, value, group.lanes.ids ^ (integer(lanes) & (WARP - 1)))
+
+
+def _from_threads(group: Group, value: Any, sources: np.ndarray) -> Any:
     if not isinstance(value, Fragment):
-        return _exchange(group, value, sources)
+        return wrap(_exchange(group, value, sources))
+    if sources.ndim > 1:
+        raise Unsupported("a fragment is shuffled from one lane, not from a fragment of lanes")
     values = value.read()
     return Fragment(values if values.shape[2] == 1 else values[:, :, group.lanes.ids.searchsorted(sources)])
 
 
 @intrinsic("ptx.shuffle", gate=together(WARP))
 def shuffle(group: Group, value: Any, lanes: Any) -> Any:
-    return wrap(_exchange(group, value, group.lanes.ids & -WARP | unwrap(lanes) & (WARP - 1)))
+    return _from_threads(group, value, group.lanes.ids & -WARP | unwrap(lanes) & (WARP - 1))
 
 
 def _shuffle(source_lane: Callable[[np.ndarray, Any], np.ndarray]) -> Intrinsic:

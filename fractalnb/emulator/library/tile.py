@@ -106,6 +106,13 @@ def row(group: Group, x: Any, number: Any) -> Any:
     return values[0, 0] if values.shape[2] > 1 else values[0, 0, 0]
 
 
+@intrinsic("tile.transpose")
+def transpose(group: Group, x: Any) -> Fragment:
+    if not isinstance(x, Fragment):
+        raise Unsupported(f"a fragment is needed here, not {kind_of(x)}")
+    return Fragment(x.read().swapaxes(0, 1))
+
+
 @intrinsic("tile.cast")
 def cast(group: Group, x: Any, dtype: Any) -> Any:
     if not isinstance(dtype, np.dtype):

@@ -43,7 +43,8 @@ def load_matrices(group: Group, rows: Any, transpose: Any, right: Any) -> Fragme
 
 def _matrices(group: Group, words: Any, rows: int, name: Any) -> np.ndarray:
     """Each warp's operand, with the depth last. A row of words stands for eight rows, one in each quad of lanes."""
-    if not isinstance(words, Fragment) or words.data.shape[:2] != (rows, 2) or words.data.dtype != np.int32:
+    dtypes = (np.int32, FLOAT32) if name == "tf32" else (np.int32,)
+    if not isinstance(words, Fragment) or words.data.shape[:2] != (rows, 2) or words.data.dtype not in dtypes:
         raise Unsupported(f"this operand of mma must be a fragment of {rows} x 2 words")
     parts = np.broadcast_to(words.read(), (rows, 2, group.lanes.count)).reshape(rows, 2, -1, 8, 4)
     ordered = np.ascontiguousarray(parts.transpose(2, 0, 3, 1, 4))

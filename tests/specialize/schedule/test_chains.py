@@ -74,6 +74,18 @@ def test_a_reduction_over_blocks(length, width, block, dtype, causal, device, ta
     assert launches(checked(made, device, target=target)) == 1
 
 
+@pytest.mark.parametrize(("precision", "instruction"), [("full", "fma"), ("tf32", "mma")])
+@pytest.mark.parametrize(("length", "width", "block", "causal"), [(120, 24, 40, True), (128, 128, 64, False)])
+def test_a_reduction_over_blocks_of_float32(length, width, block, causal, precision, instruction, device, target):
+    made = sample("flash_attention", heads=1, length=length, width=width, block=block, causal=causal)
+    work = checked(made, device, target=target, precision=precision)
+    assert len(work.groups[-1].stages[0].chain.products) == 2 and list(work.plan.instructions) == [instruction]
+
+
+def test_float32_products_with_no_pairs_to_spare_stay_apart():
+    assert launches(work_on(sample("two_matmuls", m=130, k=64, n=256, p=64))) == 2
+
+
 @ft.program
 def sparse_by_hand(queries, keys, values, seen):
     def head(qs, ks, vs):
@@ -110,9 +122,10 @@ def test_other_chains(made, device, target):
     )
 
 
-def test_the_memory_of_attention_is_linear_in_length(target):
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_memory_of_attention_is_linear_in_length(dtype, target):
     def elements(length):
-        made = sample("flash_attention", heads=1, length=length, width=64, block=64, dtype="float16")
+        made = sample("flash_attention", heads=1, length=length, width=64, block=64, dtype=dtype)
         return sum(work_on(made, target=target).plan.elements.values())
 
     assert elements(4096) <= 8 * elements(512)

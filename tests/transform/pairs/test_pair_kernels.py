@@ -31,6 +31,15 @@ def test_values_and_gradients_on_tensor_cores(name, device):
         assert_close(program, device, tokens("bfloat16", 32, LENGTHS))
 
 
+@pytest.mark.parametrize("name", ["causal", "window"])
+@pytest.mark.sampled(1)
+def test_float32_tiles_stay_on_the_chip(name, device):
+    given = tokens("float32", 16, LENGTHS)
+    for program in batched(name), gradients(batched(name)):
+        assert program.on("emulator", target="sm_90").explain(*given).slow == []
+        assert_close(program, device, given)
+
+
 @pytest.mark.parametrize(("dtype", "target"), [("float16", "sm_80"), ("float32", "sm_90"), ("float16", "sm_75")])
 @pytest.mark.sampled(0)
 def test_other_instructions(dtype, target, device):

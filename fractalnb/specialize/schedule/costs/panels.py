@@ -21,10 +21,11 @@ class Panel:
     row_bytes: int
     threads: int
     depth_contiguous: bool = True
+    padding: int = VECTOR_BYTES
 
     @property
     def pitch(self) -> int:
-        return self.row_bytes + VECTOR_BYTES
+        return self.row_bytes + self.padding
 
     @property
     def rows_at_once(self) -> int:

@@ -15,6 +15,7 @@ from fractalnb.specialize.analysis.addresses import address
 from fractalnb.specialize.analysis.operands import is_half, is_zero
 from fractalnb.specialize.analysis.ranges import holds_throughout
 from fractalnb.specialize.analysis.reductions import COMBINE, identity
+from fractalnb.specialize.schedule.chains.streamed.shapes import padded
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.chains.exponentials import exponential
 from fractalnb.specialize.tile.chains.site import ChainSite
@@ -152,7 +153,10 @@ class ChainLowering(ABC):
         words = iter(lefts)
         for number, each in enumerate(product.factors):
             left, right = self.factors(product, number, next(words) if self.site.is_in_registers(each) else None)
-            yield Pair(left, right, -(-self.site.shape.width(each.depth) // SLICE), each.right.dtype.name)
+            yield self.pair(left, right, padded(self.site.shape.width(each.depth)), each.right.dtype.name)
+
+    def pair(self, left: Factor, right: Factor, depth: int, dtype: str) -> Pair:
+        return Pair(left, right, depth // SLICE, dtype)
 
     def operands(self, product: Product) -> Iterable[Pair]:
         """All the work in registers comes first. An operand in memory is awaited only when `start` gets to it."""

@@ -136,7 +136,7 @@ class _Finder:
             if len(members) < 1 + (not (axis_map.cut and _over_list(axis_map))):
                 continue
             try:
-                self._claim(seed, axis_map, members)
+                self._claim(seed, axis_map, members, over_pairs)
                 break
             except Unchainable as reason:
                 if str(reason) and (over_pairs or not _over_list(axis_map)):
@@ -157,7 +157,7 @@ class _Finder:
         """The recurrences and single equations that can join, in order; and why some of those must be stored."""
         stops: dict[Definition, str] = {}
         translator, units = self._translator(seed, axis_map), []
-        # No chain takes wider data, and two products are enough to tell the user so.
+        # No other chain takes wider data, and two products are enough to tell the user so.
         most = MOST_PIPELINES if is_half(_product_dtype(seed)) or _over_list(axis_map) else 1
         behind: set[Definition] = set()  # outside the chain, and waiting for it
         near = {seed, *self._beside(seed, axis_map)}  # these, and the readers of the chain
@@ -225,7 +225,7 @@ class _Finder:
             translator(translator.in_place(definition))
         translator.close_states()
 
-    def _claim(self, seed: Definition, axis_map: AxisMap, members: list[Definition]) -> None:
+    def _claim(self, seed: Definition, axis_map: AxisMap, members: list[Definition], over_pairs: bool) -> None:
         translator = self._translator(seed, axis_map)
         self._add(translator, members)
         copies = self._stored_copies(translator, members) if axis_map.loop in self._nest.pair_loops else {}
@@ -243,7 +243,7 @@ class _Finder:
         chain = arrange_chain(axis_map, list(stores.values()))
         if not saves_memory(chain):
             raise Unchainable
-        shape = choose_shape(chain, self._forming.schedule, self._forming.target)
+        shape = choose_shape(chain, over_pairs, self._forming.schedule, self._forming.target)
         definitions = [*members, *copies, *self._spared(translator.absorbed, members, chain)]
         for definition, rolling_axis in rolling:
             definition.rolling_axis = rolling_axis

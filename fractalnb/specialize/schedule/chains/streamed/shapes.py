@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
-from fractalnb.ir.chain import Chain, ChainShape, OperandPipeline, PipelineKey, Product, Reduction
+from fractalnb.data.dtypes import FLOAT32
+from fractalnb.ir.chain import Chain, ChainShape, Instruction, OperandPipeline, PipelineKey, Product, Reduction
 from fractalnb.ir.expression import Axis
 from fractalnb.ir.schedule import Schedule
-from fractalnb.ir.tile import BOX, SLICE
+from fractalnb.ir.tile import BOX, SLICE, WARP_GROUP
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.instructions import tensor_instruction
 from fractalnb.specialize.analysis.operands import is_half, is_zero
@@ -22,6 +22,7 @@ from fractalnb.specialize.schedule.costs.panels import Panel
 PIECE = 128  # of a column that is cut
 TASK_LOOP_BYTES = 1024 + 512  # the alignment of the slots, and their barriers
 _WIDEST = 256
+_FEWEST_FMA_ROWS = 32  # of a tile of 64, whose other rows take just as long
 _MOST_SLOTS = 4
 MOST_PIPELINES = 12
 # The registers that a thread can give to tiles, by the number of blocks on a processor.
@@ -37,13 +38,10 @@ def padded(size: int, unit: int = SLICE) -> int:
     return -(-size // unit) * unit
 
 
-def choose_shape(chain: Chain, schedule: Schedule, target: Target) -> ChainShape:
+def choose_shape(chain: Chain, over_pairs: bool, schedule: Schedule, target: Target) -> ChainShape:
     loop = chain.axis_map.loop
     over_list = loop is not None and loop.kind != "leaf"
-    operands = [each.right for product in chain.products for each in product.factors]
-    instruction = tensor_instruction(schedule, target)
-    if instruction is None or not all(map(is_half, operands)):
-        raise Unchainable("products stay on the chip only if all their operands are float16 or bfloat16")
+    instruction = _instruction(chain, over_pairs, schedule, target)
     placed = place_operands(chain)
     sides = ((each.inner, product.column) for product in chain.products for each in product.factors)
     weights = sum(2 * (depth.size or 0) * (column.size or 0) for depth, column in sides)
@@ -55,6 +53,26 @@ def choose_shape(chain: Chain, schedule: Schedule, target: Target) -> ChainShape
     raise Unchainable("its tiles do not fit the registers and shared memory of a block")
 
 
+def _instruction(chain: Chain, over_pairs: bool, schedule: Schedule, target: Target) -> Instruction:
+    """A chain multiplies float32 more slowly than a product of its own does, which pays only if it spares all pairs."""
+    factors = [each for product in chain.products for each in product.factors]
+    if all(is_half(each.right) for each in factors) and (instruction := tensor_instruction(schedule, target)):
+        return instruction
+    if not over_pairs:
+        raise Unchainable("products stay on the chip only if all their operands are float16 or bfloat16")
+    if any({each.left.dtype, each.right.dtype} != {FLOAT32} for each in factors):
+        raise Unchainable("products stay on the chip only if all their operands are float32, or all of a half type")
+    if target.tf32:
+        return "mma"
+    if not _is_taller(chain, _FEWEST_FMA_ROWS - 1):
+        raise Unchainable(f"float32 products stay on the chip only with at least {_FEWEST_FMA_ROWS} rows")
+    return "fma"
+
+
+def _is_taller(chain: Chain, rows: int) -> bool:
+    return bool(chain.axis_map.rows) or math.prod(axis.size or 0 for axis in chain.axis_map.lines) > rows
+
+
 def _held_columns(chain: Chain, placed: _Operands) -> list[Axis]:
     """Those that some value in registers has."""
     found = [step.column for step in (*chain.states, *chain.steps)]
@@ -64,7 +82,7 @@ def _held_columns(chain: Chain, placed: _Operands) -> list[Axis]:
 
 
 def _candidates(
-    chain: Chain, placed: _Operands, instruction: Literal["mma", "wgmma"], schedule: Schedule, over_list: bool
+    chain: Chain, placed: _Operands, instruction: Instruction, schedule: Schedule, over_list: bool
 ) -> Iterator[ChainShape]:
     """Best first. Warp groups that share out a column each compute all the rest, so that is a last resort."""
     axis_map, columns = chain.axis_map, _held_columns(chain, placed)
@@ -73,7 +91,7 @@ def _candidates(
     summed |= {step.along for step in chain.steps if isinstance(step, Reduction)}
     free = [axis for axis in columns if axis not in summed and axis is not cut]
     split = max(free, key=lambda axis: axis.size or 0) if free and over_list else None
-    tall = axis_map.rows or math.prod(axis.size or 0 for axis in axis_map.lines) > BOX
+    tall = _is_taller(chain, BOX)
     downs = (2, 1) if tall and instruction == "wgmma" and (schedule.rows or 2 * BOX) > BOX else (1,)
     pieces = (PIECE, BOX) if cut and (schedule.columns or PIECE) >= PIECE else (BOX,)
     for parts in (1, 2, 4, 8) if split else (1,):
@@ -170,20 +188,24 @@ def _fit_panels(
     chain: Chain, placed: _Operands, shape: ChainShape, schedule: Schedule, target: Target
 ) -> ChainShape | None:
     shape = replace(shape, pipelines=_pipelines(placed, shape))
-    size, registers = panel_places(shape)[1] + TASK_LOOP_BYTES, _registers(chain, placed, shape, False)
+    size, registers = panel_places(shape, placed)[1] + TASK_LOOP_BYTES, _registers(chain, placed, shape, False)
     if registers > _TILE_REGISTERS[1] or size > target.shared_bytes:
         return None
     most = 1 if shape.groups > 1 else 3 if registers <= _TILE_REGISTERS[3] else 2
     return replace(shape, resident=min(most, target.shared_per_processor // size))
 
 
-def panel_of(pipeline: OperandPipeline, threads: int, depth_contiguous: bool = True) -> Panel:
-    return Panel(pipeline.rows, 2 * BOX << (pipeline.chunks - 1).bit_length(), threads, depth_contiguous)
+def panel_of(shape: ChainShape, key: PipelineKey, operand: Placed) -> Panel:
+    pipeline, itemsize = shape.pipelines[key], operand.buffer.dtype.itemsize
+    row_bytes = itemsize * BOX << (pipeline.chunks - 1).bit_length()
+    panel = Panel(pipeline.rows, row_bytes, WARP_GROUP * shape.groups, operand.summed)
+    # For tf32, neighbouring groups of four threads read 32 bytes each of neighbouring rows.
+    return replace(panel, padding=32) if itemsize == 4 and operand.summed and shape.instruction == "mma" else panel
 
 
-def panel_places(shape: ChainShape) -> tuple[dict[PipelineKey, int], int]:
-    """Where each operand of `mma` lies, and their total size. All the right ones take turns in the first panel."""
-    sizes = {key: panel_of(pipeline, 128 * shape.groups).size for key, pipeline in shape.pipelines.items()}
+def panel_places(shape: ChainShape, placed: _Operands) -> tuple[dict[PipelineKey, int], int]:
+    """Where each panel lies, and their total size. All the right ones take turns in the first panel."""
+    sizes = {key: panel_of(shape, key, placed[key]).size for key in shape.pipelines}
     places = dict.fromkeys(sizes, 0)
     end = max(size for key, size in sizes.items() if isinstance(key, tuple))
     for key in (key for key in sizes if not isinstance(key, tuple)):

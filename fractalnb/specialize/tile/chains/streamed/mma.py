@@ -25,7 +25,7 @@ class PanelLowering(ChainLowering):
     def __init__(self, site: StreamedSite) -> None:
         super().__init__(site)
         self._panels = Panels(site.task, site.task.kernel.threads)
-        self._places, site.task.kernel.panel_bytes = panel_places(site.shape)
+        self._places, site.task.kernel.panel_bytes = panel_places(site.shape, site.operands)
 
     def begin_task(self) -> None:
         self.site.task.code.barrier("the task before has read the panels")
@@ -36,29 +36,33 @@ class PanelLowering(ChainLowering):
         await_copies(self.site.task.code)  # a task with no rounds has not waited for its left operands
 
     def factors(self, product: Product, number: int, words: Value | None) -> tuple[Factor, Factor]:
-        site, column, read = self.site, product.column, self._panels.read
+        site, column = self.site, product.column
         site.task.code.barrier("the panel is read above, and filled below")
         self._fill((product, number))
         await_copies(site.task.code)
         site.task.code.barrier("the panel is filled above, and read below")
         first_column = algebra.subtract(site.group_start(column), site.block_start(column))
-        right = functools.partial(read, *self._panel((product, number)), first_column, site.shape.width(column), True)
+        right = functools.partial(self.read, (product, number), first_column, site.shape.width(column), True)
         first_row = algebra.multiply(algebra.remainder(algebra.quotient(site.thread, 32), 4 * site.shape.down), SIDE)
         left = product.factors[number].left
-        return words or functools.partial(read, *self._panel(left), first_row, SIDE, False), right
+        return words or functools.partial(self.read, left, first_row, SIDE, False), right
+
+    def read(self, key: PipelineKey, first: Expression, count: int, right: bool, piece: int) -> Value:
+        """One slice of `count` rows of a left operand, or columns of a `right` one, from `first` on."""
+        return self._panels.read(*self._panel(key), first, count, right, piece)
 
     def _panel(self, key: PipelineKey) -> tuple[Panel, Expression]:
         """An operand's panel, and where that lies."""
-        panel = panel_of(self.site.shape.pipelines[key], self.site.task.kernel.threads, self.site.operands[key].summed)
-        return panel, algebra.constant(self._places[key])
+        return panel_of(self.site.shape, key, self.site.operands[key]), algebra.constant(self._places[key])
 
     def _fill(self, key: PipelineKey) -> None:
         """Fetch the rows that the block takes of an operand, and zeros for the rest of its panel."""
         site, builder, placed = self.site, self.builder, self.site.operands[key]
         (panel, place), (first, count) = self._panel(key), site.window(key)
-        row, element = self._panels.share(panel, 2)
+        itemsize = placed.buffer.dtype.itemsize
+        row, element = self._panels.share(panel, itemsize)
         element = algebra.add(site.block_start(placed.contiguous), element)
-        sizes = self._panels.bytes_left(algebra.subtract(placed.contiguous.length, element), 2)
+        sizes = self._panels.bytes_left(algebra.subtract(placed.contiguous.length, element), itemsize)
         sizes = algebra.choose(algebra.less(row, algebra.minimum(count, panel.rows)), sizes, algebra.ZERO)
         rows = [(placed.first_row, placed.stride), (first, placed.stride), (row, placed.stride)]
         position = algebra.affine([*rows, (placed.first_element, 1), (element, 1), (placed.offset, 1)], ADDRESS)
