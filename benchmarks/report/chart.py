@@ -10,7 +10,7 @@ from xml.sax.saxutils import escape
 from .results import is_right
 from .wording import number, outcome
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 800, 280, 730, 36, 22
+_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 800, 280, 730, 56, 22
 _INK, _GRID = "#1f2328", "#d8dee4"
 _COLOURS = {"faster": "#2166ac", "level": "#8c959f", "slower": "#b2182b"}
 
@@ -25,7 +25,7 @@ def chart(races: Mapping[str, Sequence[dict[str, Any]]]) -> str:
     def place(ratio: float) -> float:
         return _LEFT + (math.log2(ratio) - low) / (high - low) * (_RIGHT - _LEFT)
 
-    parts = [_box(0, 0, _WIDTH, bottom + 34, "white")]
+    parts = [_box(0, 0, _WIDTH, bottom + 14, "white")]
     for power in range(low, high + 1):
         label = str(2**power) if power >= 0 else f"1/{2**-power}"
         parts.append(_box(place(2.0**power) - 0.5, _TOP - 6, 1, bottom - _TOP + 6, _GRID if power else _INK))
@@ -40,8 +40,8 @@ def chart(races: Mapping[str, Sequence[dict[str, Any]]]) -> str:
             start, stop = sorted((place(1), place(entry["ratio"])))
             parts.append(_box(start, top + 4, max(stop - start, 1), _LINE - 8, _COLOURS[outcome(entry)]))
         parts.append(_text(_WIDTH - 20, top + 15, number(entry["ratio"]) if is_right(entry) else "failed", "end"))
-    parts.append(_text((_LEFT + _RIGHT) / 2, bottom + 22, "the peer's time divided by ours", "middle"))
-    size = f'width="{_WIDTH}" height="{bottom + 34}" viewBox="0 0 {_WIDTH} {bottom + 34}"'
+    parts.append(_text((_LEFT + _RIGHT) / 2, _TOP - 32, "the peer's time divided by ours", "middle"))
+    size = f'width="{_WIDTH}" height="{bottom + 14}" viewBox="0 0 {_WIDTH} {bottom + 14}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="{_INK}">'
     return "\n".join([opening, *parts, "</svg>\n"])
 

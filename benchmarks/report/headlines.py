@@ -17,6 +17,8 @@ TITLES = {
     "gla_training": "Training gated linear attention",
     "attention": "Attention, from its definition",
     "attention_training": "Training that attention",
+    "token_loss": "Output layer with its cross-entropy",
+    "generation": "Generating with GPT-2",
     "lstm_256": "LSTM, 32 layers of width 256",
     "lstm_1024": "LSTM, 32 layers of width 1024",
     "ragged_lstm": "LSTM, with new lengths in each call",

@@ -56,7 +56,7 @@ def write(page: Path, document: dict[str, Any] | None) -> None:
 def _races(entries: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     """The rows that have a peer, by the peer's library. Those beside our own programs come last."""
     found: dict[str, list[dict[str, Any]]] = {}
-    for entry in sorted(entries, key=lambda each: each.get("peer", "").startswith("our ")):
+    for entry in sorted(entries, key=_is_beside_ours):
         if "limit" not in entry:
             found.setdefault(library(entry), []).append(entry)
     return found
@@ -68,7 +68,7 @@ def _results(document: dict[str, Any], picture: str) -> str:
         parts += [table([_tally(name, entries) for name, entries in races.items()])]
         parts += [f"![Each benchmark's ratio to its peer]({picture})"]
         for name, entries in races.items():
-            lines = [_identity(each) | _figures(each) | {"We are": outcome(each)} for each in entries]
+            lines = [_race(each) for each in entries]
             parts += [f"### Beside {name}", table(lines)]
         costs = [{"Benchmark": f"`{each['row']}`"} | _costs(each) for entries in races.values() for each in entries]
         parts += ["### Memory, launches and error", table(costs)]
@@ -76,6 +76,16 @@ def _results(document: dict[str, Any], picture: str) -> str:
         lines = [{"Benchmark": f"`{each['row']}`", "What": each["shape"]} | _figures(each) for each in limits]
         parts += ["### Start-up, overheads and growth", table(lines)]
     return "\n\n".join(parts)
+
+
+def _race(entry: dict[str, Any]) -> dict[str, str]:
+    """A peer of our own has its time in its own row, and a second reading of it here would differ a little."""
+    line = _identity(entry) | _figures(entry) | {"We are": outcome(entry)}
+    return {title: cell for title, cell in line.items() if title != "Peer, ms" or not _is_beside_ours(entry)}
+
+
+def _is_beside_ours(entry: dict[str, Any]) -> bool:
+    return str(entry.get("peer", "")).startswith("our ")
 
 
 def _tally(name: str, entries: Sequence[dict[str, Any]]) -> dict[str, str]:
@@ -135,7 +145,7 @@ def _costs(entry: dict[str, Any]) -> dict[str, str]:
     return {
         "Floor, ms": f"{number(known['floor_ms'])} ({known['floor']})" if "floor" in known else "",
         "From idle, ms": number(known.get("single_ms")),
-        "TFLOP/s": number(known["operations"] / known["ours_ms"] / 1e9) if "operations" in known else "",
+        "TFLOP/s": number(known["operations"] / known["ours_ms"] / 1e9) if known.get("operations") else "",
         "Launches": str(known.get("launches") or ""),
         "Our MiB": number(known.get("peak_bytes"), 2**20),
         "Peer MiB": number(known.get("peer_peak_bytes"), 2**20),
