@@ -47,6 +47,19 @@ def test_other_instructions(dtype, target, device):
         assert_close(program, device, tokens(dtype, 24, LENGTHS), target=target)
 
 
+def test_the_padding_between_heads_of_an_odd_width_is_not_read(device):
+    def program(qs, ks, vs):
+        def token(q):
+            weights = ft.softmax(ft.map(lambda k: ft.sum(q.astype("float32") * k, -1), ks))
+            return ft.sum(ft.map(lambda weight, v: weight[:, None] * v, weights, vs)).astype(q.dtype)
+
+        return ft.map(token, qs)
+
+    rng = np.random.default_rng(0)
+    given = [ft.from_dense(rng.normal(0, 0.5, (5, 2, width)).astype("float16"), 1) for width in (16, 16, 9)]
+    assert_agrees(ft.program(program).on(device, target="sm_90"), *given)
+
+
 @pytest.mark.sampled(1)
 def test_dropout_draws_what_the_definition_does(backend):
     assert_agrees(batched("dropout"), *tokens("bfloat16", 16, (20, 3)), backend=backend)

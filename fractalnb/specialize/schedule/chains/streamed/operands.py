@@ -62,7 +62,8 @@ def place(operand: Expression, down: Sequence[Axis], contiguous: Axis, summed: b
         return None
     if first_element.low < 0 or offset + first_element.high + contiguous.size > stride:
         return None
-    if within and summed and contiguous.size % SLICE:
+    # A copy takes in what follows the operand in its row. That must not be summed, nor be padding that nobody wrote.
+    if within and contiguous.size % (SLICE if summed else COPY_ELEMENTS):
         return None
     whole = [(term, factor // stride) for term, factor in terms.items() if term not in within]
     present = algebra.TRUE
