@@ -48,7 +48,8 @@ def require_machine(rows: Sequence[Row | Limit], jobs: int) -> tuple[Gpu | None,
     needs_gpu = not all(isinstance(row, Row) and row.on_host for row in rows)
     if needs_gpu and not has_gpu():
         raise DeviceError(
-            "these benchmarks need an NVIDIA GPU, and none was found. `fractalnb bench FILE.py` times a program without one."
+            "these benchmarks need an NVIDIA GPU, and none was found. "
+            "`fractalnb bench FILE.py` times a program without one."
         )
     if importlib.util.find_spec("torch") is None:
         raise DeviceError("bench needs PyTorch with CUDA, which runs the peers. Install it with `pip install torch`.")
