@@ -55,6 +55,7 @@ class Case:
     by_row: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     part: Callable[[FractalTensor], Any] = lambda value: value[-1:]
     exact: Exact | None = None
+    checked_rows: int = 4  # how many the reference runs
 
     def peers(self) -> list[Peer]:
         return built if isinstance(built := self.peer(), list) else [built]

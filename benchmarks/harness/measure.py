@@ -28,7 +28,6 @@ from .row import LIMITED, Limit, Row
 
 Entry = dict[str, Any]
 
-_CHECKED_ROWS = 4
 _PEER_SLACK = 16  # how many of the check's tolerances we may be from the peer, which has its own error
 
 
@@ -42,6 +41,7 @@ class Evidence:
     distances: list[float]  # of the results from those of each form of the peer
     checked_rows: int | str = "all"  # of the timed call, that `call` has
     exact: Exact | None = None
+    sample: int = Case.checked_rows  # how many rows of `call` to check
 
 
 class _Form(NamedTuple):
@@ -90,7 +90,7 @@ def race(entry: Entry, row: Row, machine: Machine) -> Evidence:
             entry |= {"launches": execution.launches, "instructions": list(execution.instructions)}
         entry |= {"operations": case.operations, "bytes": byte_count([call.values, results]), "steps": case.steps}
         on_host = replace(call, values=_on_host(call.values))
-        evidence = Evidence(program, on_host, _on_host(results), [], exact=case.exact)
+        evidence = Evidence(program, on_host, _on_host(results), [], exact=case.exact, sample=case.checked_rows)
         evidence = _one_row(evidence, case) if case.by_row else evidence
         forms = [_ready(peer, results, evidence, machine) for peer in peers]
         if case.by_row and not evidence.distances and distance(results, results, machine) == math.inf:
@@ -137,7 +137,7 @@ def judge(entry: Entry, evidence: Evidence) -> Entry:
 
 def _report(evidence: Evidence) -> Report:
     if evidence.exact is None:
-        return verify(evidence.program, evidence.call, Execution(evidence.results), _CHECKED_ROWS)
+        return verify(evidence.program, evidence.call, Execution(evidence.results), evidence.sample)
     ours = {"found": evidence.results} if evidence.exact.follows else {}
     pairs = zip(evidence.results, evidence.exact.results(*evidence.call.values, **ours), strict=True)
     error = float(np.max([np.abs(_array(found) - exact).max() / np.abs(exact).max() for found, exact in pairs]))

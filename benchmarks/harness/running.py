@@ -57,7 +57,7 @@ def require_machine(rows: Sequence[Row | Limit], jobs: int) -> tuple[Gpu | None,
 
 
 def worker_count(gpu_bytes: int) -> int:
-    """Some cores stay free, so that the host's share of a timed call never waits for one."""
+    """Some cores stay free for the threads of the driver and of the peers."""
     host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else gpu_bytes
     return max(min(cores() * 7 // 8, min(gpu_bytes, host_bytes) // _WORKER_BYTES), 1)
 

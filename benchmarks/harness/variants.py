@@ -31,6 +31,8 @@ def variant_row(file: Path, find: Callable[[str], Sequence[Row | Limit]]) -> Row
             pass
         case _:
             raise UsageError(f"{file.name} needs a function inputs(rng, ...), and a line such as\n    {_FORM}")
+    if not isinstance(rows := namespace["BENCHMARK"].get("checked_rows", 1), int) or rows < 1:
+        raise UsageError(f"{file.name}: checked_rows must be a positive integer, not {rows!r}")
     try:
         found = find(word)
     except UsageError as error:
@@ -48,7 +50,8 @@ def _case(file: str, operations: int, other: Row, numbers: Numbers) -> Case:
     _, arguments, constants = named_program(file)._sort_arguments((), made)
     leaves, structure = tree.flatten(tuple(arguments))
     placed = tree.unflatten(structure, [_placed(leaf, numbers) for leaf in leaves])
-    return Case(placed, partial(_as_peer, other, numbers), operations, constants=constants)
+    rows = namespace["BENCHMARK"].get("checked_rows", Case.checked_rows)
+    return Case(placed, partial(_as_peer, other, numbers), operations, constants=constants, checked_rows=rows)
 
 
 def beside(row: Row, other: Row, time_limit: float) -> Row:

@@ -18,10 +18,11 @@ from typing import Any, TypeVar
 
 from fractalnb.data.errors import Error
 from fractalnb.failures import describe_failure
-from fractalnb.jobs.guards import Watchdog, locked
+from fractalnb.jobs.guards import Watchdog, locked, paused, resume
 
 Task = TypeVar("Task", bound=Callable[[], Any])
 
+_PAUSES_IN_A_TIMEOUT = 10
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 
@@ -137,18 +138,29 @@ class Workers:
         for pipe in pipes:
             self._processes[pipe].kill()  # it may be waiting for a kernel that never ends
         for pipe in pipes:
-            self._processes.pop(pipe).join()
+            (process := self._processes.pop(pipe)).join()
+            _report_file(Path(self._folder.name), process.pid).unlink(missing_ok=True)  # or `alone` would signal it
             self._busy.discard(pipe)
             pipe.close()
+        resume(each.pid for each in self._processes.values())  # in case one has died while it was `alone`
 
 
 def sharing() -> contextlib.AbstractContextManager[None]:
     return _holding(exclusive=False)
 
 
-def alone() -> contextlib.AbstractContextManager[None]:
-    """No other worker uses the GPU. This must not be entered inside `sharing()`."""
-    return _holding(exclusive=True)
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """No other worker uses the GPU, or even runs. This must not be entered inside `sharing()`.
+
+    The host's share of a call takes far longer beside workers that compile or check, even on a core of its own.
+    """
+    with _holding(exclusive=True), contextlib.ExitStack() as stack:
+        if _worker:
+            others = {int(each.stem) for each in _worker.lock_file.parent.glob("*.late")} - {os.getpid()}
+            # Their time runs on, so a hang here must not use it up.
+            stack.enter_context(paused(others, _worker.watchdog.left() / _PAUSES_IN_A_TIMEOUT or None))
+        yield
 
 
 def retire() -> None:

@@ -1,5 +1,6 @@
 """Processes that share a GPU, with tasks that stand for its work."""
 
+import itertools
 import os
 import signal
 import time
@@ -24,6 +25,27 @@ def test_a_timed_section_overlaps_no_other():
         spans = dict(pool.run(tasks))
     for start, stop in (spans[task] for task in tasks[::2]):
         assert sum(start < other_stop and other_start < stop for other_start, other_stop in spans.values()) == 1
+
+
+def longest_gap(seconds):
+    ticks = [time.monotonic()]
+    while ticks[-1] < ticks[0] + seconds:
+        time.sleep(0.005)
+        ticks.append(time.monotonic())
+    return max(later - earlier for earlier, later in itertools.pairwise(ticks))
+
+
+def hold_later(seconds):
+    time.sleep(0.2)
+    return hold(workers.alone, seconds)
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="this system cannot pause a process")
+def test_a_timed_section_pauses_the_work_on_other_cores():
+    ticking = partial(longest_gap, 1.5)
+    with workers.Workers(2, 60) as pool:
+        list(pool.run([partial(longest_gap, 0.1)] * 2))
+        assert dict(pool.run([ticking, partial(hold_later, 0.5)]))[ticking] > 0.4
 
 
 def test_a_task_that_hangs_or_dies_with_the_lock_costs_no_other():
