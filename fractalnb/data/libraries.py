@@ -85,6 +85,10 @@ class Library:
         """Whether `view` is not the memory of `native`: that was given other memory, or is strided and was copied."""
         return False
 
+    def is_ready(self, native: Any, view: Any) -> bool:
+        """Whether `view`, which is on a GPU, is still the memory of `native`, and that needs no gradient."""
+        return not (self.needs_gradient(native) or self.moved(native, view))
+
     def glance(self, native: Any) -> tuple[int, Any, Any] | None:
         """The address, dtype and shape of an array on a GPU, if a kernel can read it as it is and it needs no gradient.
 

@@ -219,6 +219,15 @@ class Torch(Library):
             return address != view.address or _ours(native.dtype) is not view.dtype
         return address != view.ctypes.data  # type: ignore[no-any-return]
 
+    def is_ready(self, native: Any, view: Any) -> bool:
+        """Every warm call asks this of every argument, so it makes the fewest calls of PyTorch."""
+        try:
+            if native.data_ptr() != view.address or native.dtype is not _theirs(view.dtype):
+                return False
+        except RuntimeError:  # as for a transform's wrapper
+            return False
+        return not (native.requires_grad and torch.is_grad_enabled())
+
     def glance(self, native: Any) -> tuple[int, Any, Any] | None:
         try:
             trains = native.requires_grad and torch.is_grad_enabled()

@@ -84,7 +84,7 @@ def recognize(arguments: Sequence[Any], context: Hashable) -> Seen | None:
             if type(view) is not DeviceArray or value._layout:
                 return None
             found, address = view.library, view.address
-            if value._library and (found.needs_gradient(value.values) or found.moved(value.values, view)):  # type: ignore[union-attr]
+            if value._library and not found.is_ready(value.values, view):  # type: ignore[union-attr]
                 return None
             if value.offsets:
                 offsets = value.offsets

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import fractalnb as ft
+from fractalnb.data.device_array import DeviceArray
+from fractalnb.data.libraries import library_of
 
 torch = pytest.importorskip("torch")
 
@@ -56,6 +58,17 @@ def test_a_state_that_receives_a_narrowed_product_stays_float32(start, backend, 
 @pytest.fixture
 def double(backend):
     return ft.program(lambda xss: {"twice": ft.forall(lambda x: 2 * x, xss)}).on(backend)
+
+
+def test_a_warm_call_notices_a_tensor_that_has_changed():
+    x = torch.ones(4)
+    is_ready = library_of(x).is_ready
+    view = DeviceArray(x.data_ptr(), (4,), "float32", x)
+    assert is_ready(x, view)
+    assert not any(is_ready(each, view) for each in (x.clone(), x.view(torch.int32), x.detach().requires_grad_()))
+    wrapped = []
+    torch.func.grad(lambda y: wrapped.append(is_ready(y.detach(), view)) or y.sum())(x)
+    assert wrapped == [False]
 
 
 def test_a_dual_tensor_is_refused(double, torch_device):
