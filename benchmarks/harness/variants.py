@@ -31,7 +31,7 @@ def variant_row(file: Path, find: Callable[[str], Sequence[Row | Limit]]) -> Row
             pass
         case _:
             raise UsageError(f"{file.name} needs a function inputs(rng, ...), and a line such as\n    {_FORM}")
-    if not isinstance(rows := namespace["BENCHMARK"].get("checked_rows", 1), int) or rows < 1:
+    if not isinstance(rows := namespace["BENCHMARK"].get("checked_rows", Case.checked_rows), int) or rows < 1:
         raise UsageError(f"{file.name}: checked_rows must be a positive integer, not {rows!r}")
     try:
         found = find(word)
@@ -39,18 +39,17 @@ def variant_row(file: Path, find: Callable[[str], Sequence[Row | Limit]]) -> Row
         raise UsageError(f"{file.name}: beside: {error}") from None
     if len(found) != 1 or not isinstance(other := found[0], Row) or other.autograd:
         raise UsageError(f"{file.name}: beside must name one row that times a program, such as lstm_512, not {word!r}")
-    prepare = partial(_case, str(file), int(operations), other)
+    prepare = partial(_case, str(file), int(operations), rows, other)
     return Row(name, other.shape, str(file), other.dtype, f"our {other.sample}", prepare)
 
 
-def _case(file: str, operations: int, other: Row, numbers: Numbers) -> Case:
+def _case(file: str, operations: int, rows: int, other: Row, numbers: Numbers) -> Case:
     namespace = definitions(file)
     with blaming(Path(file)):
         made = namespace["inputs"](np.random.default_rng(0), **namespace["BENCHMARK"].get("settings", {}))
     _, arguments, constants = named_program(file)._sort_arguments((), made)
     leaves, structure = tree.flatten(tuple(arguments))
     placed = tree.unflatten(structure, [_placed(leaf, numbers) for leaf in leaves])
-    rows = namespace["BENCHMARK"].get("checked_rows", Case.checked_rows)
     return Case(placed, partial(_as_peer, other, numbers), operations, constants=constants, checked_rows=rows)
 
 

@@ -26,7 +26,8 @@ def locked(file: Path, exclusive: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def paused(processes: Collection[int], most_seconds: float | None) -> Iterator[None]:
+def paused(processes: Collection[int], most_seconds: float) -> Iterator[None]:
+    """They go on after `most_seconds` at the latest, with 0 for no limit."""
     timer = threading.Timer(most_seconds or _FOREVER, resume, [processes])
     try:
         _send("SIGSTOP", processes)

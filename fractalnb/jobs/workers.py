@@ -159,7 +159,7 @@ def alone() -> Iterator[None]:
         if _worker:
             others = {int(each.stem) for each in _worker.lock_file.parent.glob("*.late")} - {os.getpid()}
             # Their time runs on, so a hang here must not use it up.
-            stack.enter_context(paused(others, _worker.watchdog.left() / _PAUSES_IN_A_TIMEOUT or None))
+            stack.enter_context(paused(others, _worker.watchdog.left() / _PAUSES_IN_A_TIMEOUT))
         yield
 
 
