@@ -22,6 +22,10 @@ class Target:
     has_mma: bool = True  # with `ldmatrix` and `cp.async`
     tf32: bool = False  # the caller lets the tensor cores shorten float32 operands
 
+    def shared_for_each(self, blocks: int) -> int:
+        """The most shared memory that a block can have, if that many are to run on one processor."""
+        return min(self.shared_per_processor // blocks - _KIB, self.shared_bytes)
+
 
 # The limits are those of the CUDA programming guide's table of compute capabilities, and of libcu++'s `arch_traits`.
 TARGETS = {

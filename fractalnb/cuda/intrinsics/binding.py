@@ -158,8 +158,10 @@ class _ScalarOperator:
         return self._calls[arguments]
 
 
-def _register(key: Any, name: str, definition: Definition, applies: Callable[[Sequence[Any]], bool]) -> None:
-    arity = len(inspect.signature(definition).parameters)
+def _register(
+    key: Any, name: str, definition: Definition, applies: Callable[[Sequence[Any]], bool], arity: int | None = None
+) -> None:
+    arity = len(inspect.signature(definition).parameters) if arity is None else arity
     scalar = _ScalarOperator(key)
 
     @functools.cache
@@ -198,10 +200,10 @@ def _register(key: Any, name: str, definition: Definition, applies: Callable[[Se
     lower_builtin(lower, types.VarArg(types.Any))(lower)
 
 
-def intrinsic(definition: Definition) -> Definition:
-    """Make `definition` callable in kernels."""
+def intrinsic(definition: Definition, arity: int | None = None) -> Definition:
+    """Make `definition` callable in kernels. It needs an `arity` if its signature does not say how many it takes."""
     name = f"{definition.__module__.rpartition('.')[2]}.{definition.__name__}"
-    _register(definition, name, definition, lambda arguments: True)
+    _register(definition, name, definition, lambda arguments: True, arity)
     return definition
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fractalnb.cuda.intrinsics.binding import intrinsic
+from fractalnb.cuda.intrinsics.binding import Definition, intrinsic
 from fractalnb.cuda.intrinsics.chaining import *  # noqa: F403
 from fractalnb.cuda.intrinsics.emitter import LONG, WORD, Emitter, each, grid
 from fractalnb.cuda.intrinsics.kinds import (
@@ -56,6 +56,16 @@ def _plain(instruction: Instruction, *kinds: Kind, older: Instruction | None = N
             emit.run(chosen, *operands)
 
     return None, expand
+
+
+def _from_record(instruction: Instruction, older: Instruction | None = None) -> Definition:
+    """The intrinsic that has the name and the operands of an instruction. An `older` one stands in on older GPUs."""
+
+    def definition(*kinds: Kind) -> Expansion:
+        return _plain(instruction, *kinds, older=older)
+
+    definition.__name__ = definition.__qualname__ = instruction.name
+    return intrinsic(definition, len(instruction.operands))
 
 
 # Threads and blocks
@@ -165,44 +175,14 @@ def record_maximum(pointer: Kind, index: Kind, x: Kind, mask: Kind) -> Expansion
 # Asynchronous copies
 
 
-@intrinsic
-def mbarrier_init(address: Kind, count: Kind) -> Expansion:
-    return _plain(instructions.MBARRIER_INIT, address, count)
-
-
-@intrinsic
-def mbarrier_arrive(address: Kind) -> Expansion:
-    return _plain(instructions.MBARRIER_ARRIVE, address)
-
-
-@intrinsic
-def mbarrier_expect(address: Kind, size: Kind) -> Expansion:
-    return _plain(instructions.MBARRIER_EXPECT, address, size)
-
-
-@intrinsic
-def mbarrier_wait(address: Kind, parity: Kind) -> Expansion:
-    return _plain(instructions.MBARRIER_WAIT, address, parity, older=instructions.MBARRIER_POLL)
-
-
-@intrinsic
-def copy_async(shared: Kind, source: Kind, size: Kind) -> Expansion:
-    return _plain(instructions.COPY_ASYNC, shared, source, size)
-
-
-@intrinsic
-def copy_commit() -> Expansion:
-    return _plain(instructions.COPY_COMMIT)
-
-
-@intrinsic
-def copy_wait(pending: Kind) -> Expansion:
-    return _plain(instructions.COPY_WAIT, pending)
-
-
-@intrinsic
-def copy_arrive(address: Kind) -> Expansion:
-    return _plain(instructions.COPY_ARRIVE, address)
+mbarrier_init = _from_record(instructions.MBARRIER_INIT)
+mbarrier_arrive = _from_record(instructions.MBARRIER_ARRIVE)
+mbarrier_expect = _from_record(instructions.MBARRIER_EXPECT)
+mbarrier_wait = _from_record(instructions.MBARRIER_WAIT, older=instructions.MBARRIER_POLL)
+copy_async = _from_record(instructions.COPY_ASYNC)
+copy_commit = _from_record(instructions.COPY_COMMIT)
+copy_wait = _from_record(instructions.COPY_WAIT)
+copy_arrive = _from_record(instructions.COPY_ARRIVE)
 
 
 @intrinsic
@@ -211,63 +191,31 @@ def tensor_map(index: Kind) -> Expansion:
     return Kind(INT64), lambda emit, _: grid(emit.run(instructions.TENSOR_MAP, offset))
 
 
-@intrinsic
-def tma_load(shared: Kind, tensor: Kind, arrival: Kind, x: Kind, y: Kind, z: Kind) -> Expansion:
-    return _plain(instructions.TMA_LOAD, shared, tensor, arrival, x, y, z)
-
-
-@intrinsic
-def proxy_fence() -> Expansion:
-    return _plain(instructions.PROXY_FENCE)
-
-
-@intrinsic
-def shared_proxy_fence() -> Expansion:
-    return _plain(instructions.SHARED_PROXY_FENCE)
+tma_load = _from_record(instructions.TMA_LOAD)
+proxy_fence = _from_record(instructions.PROXY_FENCE)
+shared_proxy_fence = _from_record(instructions.SHARED_PROXY_FENCE)
 
 
 # Programmatic dependent launch
 
 
-@intrinsic
-def await_earlier() -> Expansion:
-    return _plain(instructions.AWAIT_EARLIER)
-
-
-@intrinsic
-def admit_next() -> Expansion:
-    return _plain(instructions.ADMIT_NEXT)
+await_earlier = _from_record(instructions.AWAIT_EARLIER)
+admit_next = _from_record(instructions.ADMIT_NEXT)
 
 
 # Clusters of two blocks
 
 
-@intrinsic
-def pair_barrier() -> Expansion:
-    return _plain(instructions.PAIR_BARRIER)
-
-
-@intrinsic
-def mbarrier_arrive_other(address: Kind) -> Expansion:
-    return _plain(instructions.MBARRIER_ARRIVE_OTHER, address)
-
-
-@intrinsic
-def tma_load_both(shared: Kind, tensor: Kind, arrival: Kind, x: Kind, y: Kind, z: Kind) -> Expansion:
-    return _plain(instructions.TMA_LOAD_BOTH, shared, tensor, arrival, x, y, z)
+pair_barrier = _from_record(instructions.PAIR_BARRIER)
+mbarrier_arrive_other = _from_record(instructions.MBARRIER_ARRIVE_OTHER)
+tma_load_both = _from_record(instructions.TMA_LOAD_BOTH)
 
 
 # Warp groups
 
 
-@intrinsic
-def wgmma_commit() -> Expansion:
-    return _plain(instructions.WGMMA_COMMIT)
-
-
-@intrinsic
-def wgmma_wait(pending: Kind) -> Expansion:
-    return _plain(instructions.WGMMA_WAIT, pending)
+wgmma_commit = _from_record(instructions.WGMMA_COMMIT)
+wgmma_wait = _from_record(instructions.WGMMA_WAIT)
 
 
 def _register_count(instruction: Instruction, count: Kind) -> Expansion:

@@ -22,6 +22,18 @@ _LONGEST_INLINE = 44
 _OPERATORS = {"floor_divide": "{0} // {1}", "remainder": "{0} % {1}"}
 _HINTS = {"load": "loaded", "affine": "index", "part": "product", "address": "address", "iota": "ramp"}
 _HINTS |= {"any_in_warp": "needed", "exp2": "power"}
+# The operations that are one call: its function, and the attributes that follow the operands.
+_CALLS = {
+    "round": ("tile.round_to", "to"),
+    "load": ("tile.load", "width"),
+    "fetch": ("tile.fetch", "width"),
+    "transpose": ("tile.transpose",),
+    "row": ("tile.row", "number"),
+    "address": ("tile.address",),
+    "shuffle": ("ptx.shuffle_xor", "lanes"),
+    "shuffle_from": ("ptx.shuffle",),
+    "reduce": ("tile.reduce", "axis", "name"),
+}
 # These are never moved to where they are used.
 _FIXED = ("load", "fetch", "shuffle", "shuffle_from", "full", "name", "instruction", "half")
 # Python's operators, from those that bind least to those that bind most.
@@ -112,7 +124,8 @@ class BlockPrinter:
 
     def block(self, block: Block[Tile]) -> None:
         for statement in block.statements:
-            expression = getattr(self, f"_value_{statement.operation}", None)
+            is_call = statement.operation in _CALLS
+            expression = self._listed_call if is_call else getattr(self, f"_value_{statement.operation}", None)
             if expression is not None and statement.results:
                 self._define(statement, expression(statement))
                 continue
@@ -149,6 +162,10 @@ class BlockPrinter:
     def _call(self, function: str, statement: Statement[Tile], *literals: object) -> Text:
         written = (f'"{each}"' if isinstance(each, str) else str(each) for each in literals)
         return Text(f"{function}({', '.join([*map(self.code, statement.operands), *written])})")
+
+    def _listed_call(self, statement: Statement[Tile]) -> Text:
+        function, *names = _CALLS[statement.operation]
+        return self._call(function, statement, *(statement.attributes[name] for name in names))
 
     def _value_constant(self, statement: Statement[Tile]) -> Text:
         self._constants[statement.results[0]] = statement.attributes["value"]
@@ -210,9 +227,6 @@ class BlockPrinter:
             return self._call(type.dtype.name, statement)
         return Text(f"tile.cast({self.code(statement.operands[0])}, {type_name(type.dtype)})")
 
-    def _value_round(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.round_to", statement, statement.attributes["to"])
-
     def _value_full(self, statement: Statement[Tile]) -> Text:
         rows, columns = statement.results[0].type.shape
         return Text(f"tile.full({rows}, {columns}, {self._exact(statement.operands[0])})")
@@ -222,27 +236,6 @@ class BlockPrinter:
 
     def _value_part(self, statement: Statement[Tile]) -> Text:
         return self._call("tile.part", statement, statement.attributes["first"], statement.results[0].type.shape[1])
-
-    def _value_load(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.load", statement, statement.attributes["width"])
-
-    def _value_fetch(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.fetch", statement, statement.attributes["width"])
-
-    def _value_transpose(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.transpose", statement)
-
-    def _value_row(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.row", statement, statement.attributes["number"])
-
-    def _value_address(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.address", statement)
-
-    def _value_shuffle(self, statement: Statement[Tile]) -> Text:
-        return self._call("ptx.shuffle_xor", statement, statement.attributes["lanes"])
-
-    def _value_shuffle_from(self, statement: Statement[Tile]) -> Text:
-        return self._call("ptx.shuffle", statement)
 
     def _value_regroup(self, statement: Statement[Tile]) -> Text:
         self._uses[statement.results[0]] += 1  # the warp is together here
@@ -255,9 +248,6 @@ class BlockPrinter:
     def _do_invert(self, statement: Statement[Tile]) -> None:
         call = self._call("tile.invert", statement, statement.attributes["pitch"], statement.results[0].type.shape[1])
         self.assign(statement.results[0], call.code, "inverse")
-
-    def _value_reduce(self, statement: Statement[Tile]) -> Text:
-        return self._call("tile.reduce", statement, statement.attributes["axis"], statement.attributes["name"])
 
     def _do_warp_barrier(self, statement: Statement[Tile]) -> None:
         self.writer.line("cuda.syncwarp()", statement.attributes["reason"])

@@ -12,7 +12,7 @@ from fractalnb.data.errors import DataError, too_large
 from fractalnb.data.places import placed
 from fractalnb.ir.expression import LARGEST_INDEX, Axis, Expression, closure
 from fractalnb.ir.nest import Size, Table
-from fractalnb.ir.pointwise import POINTWISE
+from fractalnb.specialize.analysis.numbers import apply
 
 Points = dict[Axis, np.ndarray]
 
@@ -42,26 +42,10 @@ def expand(
     return {axis: indices.repeat(counts) for axis, indices in points.items()}, inner
 
 
-def _apply(part: Expression, *operands: Any) -> Any:
-    match part.operation:
-        case "affine":
-            terms = zip(operands, part.detail[0], strict=True)
-            return sum((np.multiply(term, factor, dtype=np.int64) for term, factor in terms), part.detail[1])
-        case "choose":
-            return np.where(*operands)
-        case "cast":
-            return np.asarray(operands[0]).astype(part.dtype)
-    typed = [
-        np.asarray(value).astype(own.dtype, copy=False) for value, own in zip(operands, part.operands, strict=True)
-    ]
-    with np.errstate(all="ignore"):
-        return POINTWISE[part.detail].numpy(*typed)
-
-
 @functools.lru_cache(maxsize=4096)
 def _apply_to_numbers(part: Expression, *operands: Any) -> Any:
     """NumPy is slow over single numbers, and most of them are the same from call to call."""
-    return np.asarray(_apply(part, *operands))[()]
+    return np.asarray(apply(part, *operands))[()]
 
 
 def argument_of(axes: tuple[Axis, ...]) -> int | None:
@@ -103,7 +87,7 @@ class Lengths:
                 table = self.table(part.detail)
                 known[part] = table.take(operands[0], mode="clip") if len(table) else np.zeros_like(operands[0])[()]
             else:
-                known[part] = _apply(part, *operands) if part.axes else _apply_to_numbers(part, *operands)
+                known[part] = apply(part, *operands) if part.axes else _apply_to_numbers(part, *operands)
         return known[part]
 
     def number(self, extent: Expression) -> int:

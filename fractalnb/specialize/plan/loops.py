@@ -6,10 +6,10 @@ import numpy as np
 
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import closure
+from fractalnb.ir.tile import WARP
 from fractalnb.specialize.plan.lengths import Lengths
 from fractalnb.specialize.schedule.loops.layout import FILLING_THREADS, LONGEST_LISTS, VARIANTS, Variant
 from fractalnb.specialize.schedule.loops.stage import LoopStage
-from fractalnb.specialize.schedule.rows.layout import WARP
 
 _SHUFFLE_ROUNDS = 5
 _IN_RUNS = VARIANTS[-1]

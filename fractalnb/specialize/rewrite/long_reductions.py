@@ -10,6 +10,7 @@ from fractalnb.ir.expression import Expression
 from fractalnb.ir.nest import Definition, Nest
 from fractalnb.ir.tile import in_registers
 from fractalnb.specialize.analysis.axes import bound_axis, new_axis
+from fractalnb.specialize.analysis.numbers import power_above
 from fractalnb.specialize.analysis.reductions import has_contiguous_results, is_plain
 
 _MOST_CHUNKS = 255  # so that each still has a whole block
@@ -56,7 +57,7 @@ def _split(nest: Nest, reader: Definition, reduction: Expression) -> Expression:
         return reduction
     size = algebra.maximum(algebra.add(algebra.quotient(count, _MOST_CHUNKS), 1), least)
     if algebra.is_constant(size):
-        size = algebra.constant(1 << (size.detail - 1).bit_length())  # which keeps vectors aligned
+        size = algebra.constant(power_above(size.detail))  # which keeps vectors aligned
     chunks = algebra.add(algebra.quotient(algebra.subtract(algebra.maximum(count, 0), 1), size), 1)
     chunk = new_axis(nest, "chunk", "parallel", chunks)
     first = algebra.multiply(algebra.at(chunk), size)

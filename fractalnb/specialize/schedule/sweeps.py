@@ -10,11 +10,11 @@ from fractalnb.ir.expression import Expression, find, subexpressions
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group
-from fractalnb.ir.tile import Tiling
+from fractalnb.ir.tile import WARP, Tiling
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.dependence import distance, is_in_place
 from fractalnb.specialize.schedule.forming import FormedStage, Forming, in_order
-from fractalnb.specialize.schedule.rows.layout import WARP, team_tiling
+from fractalnb.specialize.schedule.rows.layout import team_tiling
 
 _FARTHEST = 4  # that a cell may look along either axis
 _TALLEST_STRIP = 4

@@ -15,9 +15,8 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import LARGEST_INDEX, Axis, Expression
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.skeleton import Block
-from fractalnb.ir.tile import Tile, Tiling
+from fractalnb.ir.tile import WARP, Tile, Tiling
 from fractalnb.specialize.analysis.addresses import address
-from fractalnb.specialize.schedule.rows.layout import WARP
 from fractalnb.specialize.schedule.sweeps import SweepStage, offsets_of
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.evaluation import Binding, Evaluator, Guard, Task, held

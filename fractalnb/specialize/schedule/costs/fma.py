@@ -11,6 +11,7 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.skeleton import Variable
 from fractalnb.ir.stage import Stage
 from fractalnb.ir.tile import COMPUTE_THREADS, ThreadLayout, Tile, Tiling, in_registers
+from fractalnb.specialize.analysis.numbers import power_below
 
 SharedTiles = dict[np.dtype, tuple[Variable[Tile], Variable[Tile]]]
 
@@ -31,18 +32,14 @@ def fma_tiling(stage: Stage, rows_class: int, schedule: Schedule, alone: bool) -
     return Tiling("fma", side, 1, 1, width=side, depth=side if shared else 1, layout=layout)
 
 
-def _floor_power(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
-
-
 def _register_tiles(stage: Stage, rows_class: int, schedule: Schedule, alone: bool) -> Tiling:
     accumulators, words = len(stage.products), in_registers(stage.products[0].dtype).itemsize // 4
     # Few rows leave most of the GPU idle unless the columns are cut finely.
     columns = schedule.columns or (128 if rows_class == len(_ROWS) - 1 else 64)
     rows = max(schedule.rows or _ROWS[rows_class], _SIDE)
-    width = min(_floor_power(columns // accumulators), _floor_power(2 * stage.column_count - 1))
+    width = min(power_below(columns // accumulators), power_below(2 * stage.column_count - 1))
     width = max(width, 32 if rows >= 32 else 64)
-    rows = max(min(rows, _floor_power(COMPUTE_THREADS * 64 // (words * width * accumulators))), _SIDE)
+    rows = max(min(rows, power_below(COMPUTE_THREADS * 64 // (words * width * accumulators))), _SIDE)
     down, across = (_SIDE, _SIDE) if width >= 64 else (32, 8)
     resident = 2 // words
     if alone and rows * width * accumulators > COMPUTE_THREADS * 32:

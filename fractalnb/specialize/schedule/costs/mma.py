@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group, Stage
-from fractalnb.ir.tile import COMPUTE_THREADS, ThreadLayout, Tiling
+from fractalnb.ir.tile import COMPUTE_THREADS, WARP, ThreadLayout, Tiling
 from fractalnb.isa.targets import Target
+from fractalnb.specialize.analysis.numbers import power_below
 from fractalnb.specialize.schedule.costs.panels import SIDE, Panel
 from fractalnb.specialize.schedule.sources import ProductSource, list_sources
 
-WARP = 32
 _ROWS = (16, 32, 64, 128)  # for each class of row count
 # A square of this side is the most that a warp's registers hold, and the least that shared memory can keep fed.
 _WARP_SIDE = 64
@@ -33,11 +33,11 @@ def mma_tiling(
     threads, accumulators = 128 if alone and not large else COMPUTE_THREADS, len(stage.products)
     rows = max(schedule.rows or _ROWS[rows_class], SIDE)
     columns = schedule.columns or (threads if rows_class == len(_ROWS) - 1 else 64)
-    warp_rows = min(rows, _WARP_SIDE, _power_below(_WARP_SIDE**2 // (SIDE * accumulators)))
+    warp_rows = min(rows, _WARP_SIDE, power_below(_WARP_SIDE**2 // (SIDE * accumulators)))
     down = min(rows // warp_rows, threads // WARP)
     across = threads // WARP // down
     widest = min(columns // accumulators, 2 * stage.column_count - 1) // across
-    warp_width = max(_power_below(min(widest, _WARP_SIDE**2 // (warp_rows * accumulators))), SIDE)
+    warp_width = max(power_below(min(widest, _WARP_SIDE**2 // (warp_rows * accumulators))), SIDE)
     rows, width = down * warp_rows, across * warp_width
     roomy = alone and target.shared_bytes >= _ROOMY
     # Deeper steps have fewer barriers, if there is room for them.
@@ -46,7 +46,7 @@ def mma_tiling(
     depth = depth_bytes // stage.products[0].dtype.itemsize
     tiling = Tiling("mma", rows, 1, 1, width=width, depth=depth, multiplies_late=large, layout=layout)
     for resident in range(layout.resident, 0, -1):
-        budget = min(target.shared_per_processor // resident - 1024, target.shared_bytes) - _TASK_LOOP_BYTES
+        budget = target.shared_for_each(resident) - _TASK_LOOP_BYTES
         slots = (budget - taken) // slot_bytes(stage, tiling)
         if slots >= 2:
             slots = min(slots, schedule.slots or _MOST_SLOTS)
@@ -62,10 +62,6 @@ def _is_large(group: Group, stage: Stage, rows_class: int, schedule: Schedule) -
         return schedule.columns == COMPUTE_THREADS
     depth = sum(source.depth.size or 0 for source in sources_of(stage))
     return rows_class == len(_ROWS) - 1 and min(depth, stage.column_count) >= _LARGE_SIDE
-
-
-def _power_below(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
 
 
 def sources_of(stage: Stage) -> list[ProductSource]:

@@ -11,10 +11,11 @@ from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.nest import Note
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group, Stage
-from fractalnb.ir.tile import COMPUTE_THREADS, Tiling
+from fractalnb.ir.tile import COMPUTE_THREADS, WARP, Tiling
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES, address, stride_along
 from fractalnb.specialize.analysis.instructions import fits_tensor_cores, off_tensor_cores, tensor_instruction
+from fractalnb.specialize.analysis.numbers import power_below
 from fractalnb.specialize.analysis.reductions import has_contiguous_results, is_plain
 from fractalnb.specialize.schedule.costs.fma import STATIC_SHARED_BYTES, fit_shared_memory, fma_tiling
 from fractalnb.specialize.schedule.costs.mma import mma_tiling
@@ -24,7 +25,6 @@ from fractalnb.specialize.schedule.forming import FormedStage
 # Row counts fall into four classes, and each class is compiled once. These are the most that the first three hold.
 ROW_CLASSES = (16, 64, 255)
 _ELEMENT_CELL = 128  # rows, where no product decides
-_WARP = 32
 _MOST_VECTORS, _MOST_LOADS = 4, 48  # for one thread of an element stage
 _SHORT_REDUCTION = 16
 _LARGEST_CELL = 1 << 30
@@ -84,11 +84,7 @@ def _coarsened(stage: Stage, tiling: Tiling, tasks: int) -> Tiling:
         return tiling
     spare = tiling.cell_rows * tiling.row_size // (tiling.task_rows * tasks)
     vectors = min(spare, _MOST_VECTORS, _MOST_LOADS // max(len(find("read", *bodies)), 1))
-    return replace(tiling, rows=tiling.rows * _power_of_two_below(vectors))
-
-
-def _power_of_two_below(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
+    return replace(tiling, rows=tiling.rows * power_below(vectors))
 
 
 def _product(group: Group, stage: Stage, rows_class: int, schedule: Schedule, target: Target, taken: int) -> Tiling:
@@ -133,13 +129,13 @@ def _lanes(stage: Stage, reduction: Expression, rows_class: int) -> int:
     (kind, axis), (body, count) = reduction.detail, reduction.operands
     if kind == "search":
         return 1
-    if stage.column is not None and stage.column_count >= _WARP:
+    if stage.column is not None and stage.column_count >= WARP:
         strides = [stride_along(address(read), stage.column, axis) for read in find("read", body)]
         if any(found and found[0][0] == 1 and found[0][1] != 1 for found in strides):
             return 1
     if algebra.is_constant(count):
-        return min(_power_of_two_below(count.detail // 8), _WARP)
-    return 4 if rows_class == len(ROW_CLASSES) else _WARP
+        return min(power_below(count.detail // 8), WARP)
+    return 4 if rows_class == len(ROW_CLASSES) else WARP
 
 
 def band_layers(group: Group, schedule: Schedule, blocks: int) -> int:

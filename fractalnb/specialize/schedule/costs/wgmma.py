@@ -12,6 +12,7 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group, Stage
 from fractalnb.ir.tile import BOX, SLAB, WIDEST_IN_FOUR_GROUPS, WIDEST_INSTRUCTION, PipelineShape, Tiling
 from fractalnb.specialize.analysis.dependence import distance
+from fractalnb.specialize.analysis.numbers import power_below
 from fractalnb.specialize.analysis.products import weight_axes
 from fractalnb.specialize.schedule.sources import arrange
 
@@ -91,7 +92,7 @@ def _sources(stage: Stage) -> list[tuple[int, int]]:
 
 
 def _fitted(stage: Stage, rows: int, columns: int, widest: int) -> Tiling:
-    width = 1 << max(min(columns // len(stage.products), widest, 2 * stage.column_count - 1), 1).bit_length() - 1
+    width = power_below(min(columns // len(stage.products), widest, 2 * stage.column_count - 1))
     tiling = Tiling("wgmma", max(rows, 16), 1, 1, width=max(width, _NARROWEST), depth=BOX)
     # A small tile's step is over before its barriers are, so it takes deeper steps.
     for depth in (128, 256):

@@ -17,12 +17,12 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import BOOL, Axis, Expression
 from fractalnb.ir.nest import Definition, Size
 from fractalnb.ir.schedule import Schedule
+from fractalnb.ir.tile import WARP
 from fractalnb.specialize.analysis.axes import bound_axis, leaf_axes, new_axis
 from fractalnb.specialize.analysis.ties import instantiate
 from fractalnb.specialize.schedule.forming import Forming
 from fractalnb.specialize.schedule.loops.affine import Affine, Form
 from fractalnb.specialize.schedule.loops.stage import Chunks, LoopStage
-from fractalnb.specialize.schedule.rows.layout import WARP
 
 _SHORT = 256  # steps, which take less time than two more launches
 

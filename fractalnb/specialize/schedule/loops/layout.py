@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from fractalnb.ir.expression import Axis, find
 from fractalnb.ir.nest import Definition
-from fractalnb.ir.tile import COMPUTE_THREADS
+from fractalnb.ir.tile import COMPUTE_THREADS, WARP
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES
+from fractalnb.specialize.analysis.numbers import power_above
 from fractalnb.specialize.analysis.reductions import has_contiguous_results
 from fractalnb.specialize.schedule.loops.step import Step
-from fractalnb.specialize.schedule.rows.layout import WARP, RowLayout, Spread, power_above, stage_works
+from fractalnb.specialize.schedule.rows.layout import RowLayout, Spread, stage_works
 from fractalnb.specialize.schedule.rows.work import RowWork
 
 # A kernel is compiled for the first of these that no list in a state exceeds. With None, such lists go through memory.

@@ -9,7 +9,7 @@ from fractalnb.ir.expression import Axis, Expression, find
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.stage import Group
-from fractalnb.ir.tile import Tiling
+from fractalnb.ir.tile import WARP, Tiling
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.addresses import address, stride_along
 from fractalnb.specialize.analysis.dependence import is_in_place
@@ -17,7 +17,7 @@ from fractalnb.specialize.schedule.forming import FormedStage
 from fractalnb.specialize.schedule.loops.affine import Affine, next_states
 from fractalnb.specialize.schedule.loops.layout import FILLING_THREADS, VARIANTS, LoopLayout, Variant
 from fractalnb.specialize.schedule.loops.step import Step
-from fractalnb.specialize.schedule.rows.layout import WARP, team_tiling
+from fractalnb.specialize.schedule.rows.layout import team_tiling
 
 _NARROW = 8  # with fewer elements in a step, neighbouring threads find no sector of memory to share
 

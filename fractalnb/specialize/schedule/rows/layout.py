@@ -13,12 +13,12 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import BOOL, Axis, Expression, find
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.stage import Stage
-from fractalnb.ir.tile import COMPUTE_THREADS, Tiling, in_registers
+from fractalnb.ir.tile import COMPUTE_THREADS, WARP, Tiling, in_registers
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES
+from fractalnb.specialize.analysis.numbers import power_above
 from fractalnb.specialize.schedule.forming import FormedStage
 from fractalnb.specialize.schedule.rows.work import RowWork, find_work
 
-WARP = 32
 _REGISTERS = 64  # that one value may take in a thread
 _RAGGED_RUNS = 8  # loads in flight along an axis of unknown length
 _RAGGED_KEPT = 2  # elements of a ragged value that shared memory has for each thread; the rest go to its buffer
@@ -47,10 +47,6 @@ class Spread:
 
 
 Spreads = Mapping[Axis, Spread]
-
-
-def power_above(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def stage_works(stage: Stage, longest: int | None = None) -> dict[Definition, RowWork]:

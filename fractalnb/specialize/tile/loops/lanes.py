@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import BOOL, INDEX, Expression, node
 from fractalnb.ir.nest import Definition
-from fractalnb.ir.tile import Tile
+from fractalnb.ir.tile import WARP, Tile
 from fractalnb.specialize.schedule.loops.affine import Affine, merged, next_states, state_before
 from fractalnb.specialize.schedule.loops.step import Step
-from fractalnb.specialize.schedule.rows.layout import WARP
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.evaluation import Evaluator
 

@@ -9,11 +9,11 @@ from fractalnb.ir import algebra
 from fractalnb.ir.expression import INDEX, Axis, Expression
 from fractalnb.ir.nest import Definition
 from fractalnb.ir.skeleton import Block
-from fractalnb.ir.tile import Tile, Tiling
+from fractalnb.ir.tile import WARP, Tile, Tiling
 from fractalnb.specialize.schedule.loops.affine import state_before
 from fractalnb.specialize.schedule.loops.layout import VARIANTS, LoopLayout
 from fractalnb.specialize.schedule.loops.stage import LoopStage
-from fractalnb.specialize.schedule.rows.layout import WARP, Spread
+from fractalnb.specialize.schedule.rows.layout import Spread
 from fractalnb.specialize.tile.builder import Value
 from fractalnb.specialize.tile.evaluation import Binding, Evaluator, Task, held
 from fractalnb.specialize.tile.loops.lanes import LaneScan

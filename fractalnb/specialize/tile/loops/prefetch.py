@@ -15,6 +15,7 @@ import numpy as np
 from fractalnb.ir.expression import INDEX
 from fractalnb.ir.skeleton import Block, Statement, Variable, walk
 from fractalnb.ir.tile import Tile
+from fractalnb.specialize.analysis.numbers import power_below
 from fractalnb.specialize.tile.builder import TileBuilder, Value
 
 # These keep one turn within the instruction cache, and the time to compile it short.
@@ -124,13 +125,8 @@ def _steps_in_a_turn(step: Block[Tile], loads: Sequence[Statement[Tile]], most: 
         return 1
     statements = list(walk(step))
     operations = sum(_size(result) for each in statements for result in each.results)
-    count = min(
-        most,
-        registers // (2 * sum(_size(each.results[0]) for each in loads)),
-        _MOST_STATEMENTS * 2 // len(statements),
-        max(_MOST_OPERATIONS // operations, 2),
-    )
-    return 1 << max(count, 1).bit_length() - 1
+    held = registers // (2 * sum(_size(each.results[0]) for each in loads))
+    return power_below(min(most, held, _MOST_STATEMENTS * 2 // len(statements), max(_MOST_OPERATIONS // operations, 2)))
 
 
 class _Copier:

@@ -13,10 +13,10 @@ import numpy as np
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, BOOL, INDEX, Axis, Expression
 from fractalnb.ir.skeleton import Block
-from fractalnb.ir.tile import Tile, Tiling
+from fractalnb.ir.tile import WARP, Tile, Tiling
 from fractalnb.specialize.analysis.addresses import QUAD, VECTOR_BYTES
 from fractalnb.specialize.analysis.instructions import operand_type
-from fractalnb.specialize.schedule.costs.mma import WARP, panels_of, slot_bytes, sources_of
+from fractalnb.specialize.schedule.costs.mma import panels_of, slot_bytes, sources_of
 from fractalnb.specialize.schedule.costs.panels import Panel
 from fractalnb.specialize.schedule.sources import ProductSource
 from fractalnb.specialize.tile.builder import Value

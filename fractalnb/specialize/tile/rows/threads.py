@@ -11,9 +11,9 @@ import numpy as np
 from fractalnb.ir import algebra
 from fractalnb.ir.expression import ADDRESS, BOOL, INDEX, LARGEST_INDEX, Axis, Expression
 from fractalnb.ir.skeleton import Variable
-from fractalnb.ir.tile import Tile, Tiling
+from fractalnb.ir.tile import WARP, Tile, Tiling
 from fractalnb.specialize.analysis.addresses import VECTOR_BYTES
-from fractalnb.specialize.schedule.rows.layout import WARP, Spread, stored_as
+from fractalnb.specialize.schedule.rows.layout import Spread, stored_as
 from fractalnb.specialize.tile.builder import Value, broadcast
 from fractalnb.specialize.tile.evaluation import Binding, Evaluator, Task, held
 from fractalnb.specialize.tile.placement import bind_rows, field, named, ramp, thread

@@ -13,9 +13,9 @@ from fractalnb.ir import algebra
 from fractalnb.ir.chain import ROW, SIDE, Chain, column_axis
 from fractalnb.ir.expression import BOOL, INDEX, Axis, Expression, find
 from fractalnb.ir.nest import Input, Nest
-from fractalnb.ir.pointwise import POINTWISE
 from fractalnb.ir.program import Type
 from fractalnb.ir.tile import WARP_GROUP
+from fractalnb.specialize.analysis.numbers import apply
 
 _FEWEST_OPERATIONS = 2  # a single comparison costs no more than a bit does
 
@@ -52,14 +52,6 @@ def _words(mask: Expression, others: dict[Axis, np.ndarray]) -> np.ndarray:
 
 
 def _evaluate(part: Expression, indices: dict[Axis, np.ndarray]) -> Any:
-    operands = [_evaluate(operand, indices) for operand in part.operands]
-    match part.operation:
-        case "axis":
-            return indices[part.detail]
-        case "affine":
-            return sum(factor * x for factor, x in zip(part.detail[0], operands, strict=True)) + part.detail[1]
-        case "pointwise":
-            return POINTWISE[part.detail].numpy(*operands)
-        case "choose":
-            return np.where(*operands)
-    return np.asarray(operands[0] if operands else part.detail).astype(part.dtype)
+    if part.operation in ("axis", "constant"):
+        return indices[part.detail] if part.operation == "axis" else part.detail
+    return apply(part, *(_evaluate(operand, indices) for operand in part.operands))

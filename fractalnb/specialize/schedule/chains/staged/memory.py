@@ -44,7 +44,7 @@ def allocate(chain: Chain, instruction: Literal["mma", "wgmma"], target: Target)
     # A loop hides its own latencies, and is as slow as its longest list, so its blocks are few and roomy.
     changing = [each for each in chain.fetched if each.inside]
     resident = min(resident, 2) if changing else resident
-    budget = min(target.shared_per_processor // resident - 1024, target.shared_bytes)
+    budget = target.shared_for_each(resident)
     for fetched in sorted(changing, key=lambda each: (len(each.axes), -last[each])):
         if total_size(tried := _first_fit(chain, last, [*doubled, fetched])) <= budget:
             doubled, places = [*doubled, fetched], tried

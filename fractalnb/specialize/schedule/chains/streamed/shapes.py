@@ -13,6 +13,7 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.tile import BOX, SLICE, WARP_GROUP
 from fractalnb.isa.targets import Target
 from fractalnb.specialize.analysis.instructions import tensor_instruction
+from fractalnb.specialize.analysis.numbers import power_above
 from fractalnb.specialize.analysis.operands import is_half, is_zero
 from fractalnb.specialize.schedule.chains.streamed.operands import Placed, place_operands
 from fractalnb.specialize.schedule.chains.streamed.order import leading_products, trailing_products
@@ -171,7 +172,7 @@ def _fit(chain: Chain, placed: _Operands, shape: ChainShape, schedule: Schedule,
     for resident, registers in _TILE_REGISTERS.items():
         if (resident > 1 and shape.groups > 1) or _registers(chain, placed, shape, overlaps) > registers:
             continue
-        budget = min(target.shared_per_processor // resident - 1024, target.shared_bytes) - TASK_LOOP_BYTES
+        budget = target.shared_for_each(resident) - TASK_LOOP_BYTES
         slots = _share_out(pipelines, budget, schedule.slots or _MOST_SLOTS)
         doubled = slots and all(slots[key] > 1 for key in filter(_is_looped, pipelines))
         if slots and (doubled or resident == 1):
@@ -197,7 +198,7 @@ def _fit_panels(
 
 def panel_of(shape: ChainShape, key: PipelineKey, operand: Placed) -> Panel:
     pipeline, itemsize = shape.pipelines[key], operand.buffer.dtype.itemsize
-    row_bytes = itemsize * BOX << (pipeline.chunks - 1).bit_length()
+    row_bytes = itemsize * BOX * power_above(pipeline.chunks)
     panel = Panel(pipeline.rows, row_bytes, WARP_GROUP * shape.groups, operand.summed)
     # For tf32, neighbouring groups of four threads read 32 bytes each of neighbouring rows.
     return replace(panel, padding=32) if itemsize == 4 and operand.summed and shape.instruction == "mma" else panel
