@@ -141,10 +141,10 @@ def _emulation(size: int, simulator: bool) -> float | None:
 def start_up(arguments: Sequence[str], machine: Machine) -> dict[str, Any]:
     """The life of a new Python process, with its bytecode cached as after an installation."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    samples = []
-    for _ in range(_STARTS):
-        started = time.perf_counter()
-        root = Path(fractalnb.__file__).parents[1]
-        subprocess.run([sys.executable, *arguments], cwd=root, env=environment, capture_output=True, check=True)
-        samples.append(time.perf_counter() - started)
+    root, samples = Path(fractalnb.__file__).parents[1], []
+    with workers.alone():
+        for _ in range(_STARTS):
+            started = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], cwd=root, env=environment, capture_output=True, check=True)
+            samples.append(time.perf_counter() - started)
     return {"value": statistics.median(samples)}

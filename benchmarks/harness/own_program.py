@@ -64,7 +64,7 @@ def _floor(program: Program, call: Call, moved: int, machine: Machine) -> Entry:
 
 
 def _operations(program: Program, call: Call) -> Counter[str]:
-    """Those of the tiled products, by their type. The estimate does not cover chains, so a floor may be too low."""
+    """Those of the tiled products, by their type. A chain may do more work than the definition, so none counts."""
     found = Counter[str]()
     with contextlib.suppress(Error):  # a length that follows from data may have no bound that can be planned
         work = Work(call, program._options)

@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="for a program of your own, print one JSON object")
     bench.add_argument("--results", metavar="FILE", help="default: benchmarks/results.json")
     bench.add_argument("--commit", help="the commit to record; default: $FRACTALNB_COMMIT, else the checkout's")
-    bench.add_argument("--timeout", type=_count, default=400, metavar="SECONDS", help="for each row; default: 400")
+    bench.add_argument("--timeout", type=_count, default=900, metavar="SECONDS", help="for each row; default: 900")
     bench.add_argument("--jobs", type=_count, default=0, metavar="N", help="rows at a time; default: by the cores")
     bench.add_argument("--schedule", action="append", metavar="FIELDS", help="only time our side, as in rows=64,band=4")
     bench.add_argument("--list", action="store_true", help="only list the rows")

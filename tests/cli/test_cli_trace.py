@@ -178,6 +178,14 @@ def test_varying_distances_are_drawn_and_no_formula_is_cut(drawn, monkeypatch):
     assert "…" not in formulas and len(whole) > 160 and whole in squeezed(formulas)
 
 
+def test_products_that_share_an_accumulator_keep_their_own_lines(drawn):
+    text = squeezed(drawn("show gru --stage nest"))
+    lines = (sample_programs.FOLDER / "gru.py").read_text().splitlines()
+    for product, distance in ("x @ w", "(1, 0)"), ("h @ u", "(0, 1)"):
+        (number,) = (number for number, line in enumerate(lines, 1) if product in line)
+        assert f" {number} {distance} " in text
+
+
 def test_an_obstacle_is_named_at_its_line(drawn):
     assert "One sequential loop does not suffice" in drawn("show bidirectional_lstm --stage nest")
     text = drawn("show bidirectional_lstm --stage schedule")

@@ -216,6 +216,18 @@ def test_the_work_of_a_derived_form_is_estimated_much_as_the_emulator_counts_it(
             assert 0.7 <= estimate(work, group)[figure] / counts[group.kernel.name][figure] <= 1.1
 
 
+def test_a_plan_wraps_in_a_terminal_and_keeps_whole_lines_in_a_file(monkeypatch):
+    program, inputs = sample("gru")
+    plan = program.explain(**inputs)
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: False)
+    whole = str(plan)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    wrapped = str(plan)
+    assert max(map(len, wrapped.splitlines())) <= 60 < max(map(len, whole.splitlines()))
+    assert wrapped.split() == whole.split()
+
+
 def test_a_place_in_a_notebook_is_called_a_cell():
     assert str(Location("/tmp/ipykernel_7/2440345302.py", 3)) == "cell:3"
     assert str(Location("/tmp/models/2440345302.py", 3)) == "2440345302.py:3"

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
+import sys
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +40,16 @@ class Explanation:
         return cls(plan.launches, plan.sequential_steps, list(plan.instructions), work.scratch_bytes, slow, text)
 
     def __repr__(self) -> str:
-        return self._text
+        """In a terminal, the rest of a long line stands to the right of its start, so the outline keeps its shape."""
+        if not sys.stdout.isatty():
+            return self._text
+        width = shutil.get_terminal_size().columns
+        return "\n".join(
+            textwrap.fill(
+                line, width, subsequent_indent=" " * (len(line) - len(line.lstrip()) + 4), break_on_hyphens=False
+            )
+            for line in self._text.split("\n")
+        )
 
     def _repr_html_(self) -> str:
         facts = [

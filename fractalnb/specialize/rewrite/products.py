@@ -78,6 +78,8 @@ def share_accumulators(nest: Nest) -> None:
             total = algebra.cast(algebra.dot(pairs), part.dtype)
             if first in nest.labels:
                 nest.labels.setdefault(total, ("total", nest.labels[first][1]))
+            for left, _, _ in algebra.pairs(unwidened(second)) if second in nest.labels else ():
+                nest.labels.setdefault(left, ("operand", nest.labels[second][1]))  # the total has only the first's line
         elif (first and first_rest) or (second and second_rest):
             total = (first if first and first_rest else second) or part
             first_rest, second_rest = (
