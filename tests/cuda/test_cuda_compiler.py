@@ -64,6 +64,16 @@ def test_a_case_stays_in_registers(name):
         assert ".f64" not in text or "float64" in name or name in WITH_FLOAT64
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_a_wait_acquires_once_after_it_has_spun(target):
+    kernel = make_kernel("ptx.wait_count(x, 0, n)", {"x": np.zeros(1, np.int32), "n": np.int32(0)}, target=target)
+    text = compile_ptx(kernel)
+    version = float(re.search(r"\.version (\S+)", text)[1])
+    fence = "acquire" if target == "sm_90" and version >= 8.7 else "acq_rel"
+    assert re.search(rf"ld\.relaxed\.gpu.*bra AGAIN; fence\.{fence}\.gpu;", text) and "ld.acquire" not in text
+    assert assemble(kernel, text).registers
+
+
 def test_runs_move_as_vectors():
     text, _ = compiled("movement-float16")
     for suffix, count in ("v4.b32", 4), ("v2.b32", 8), ("u16", 32):
