@@ -92,6 +92,10 @@ class Statements(Calls):
             # As on a GPU, assertions are compiled only for debugging.
             case ast.Pass() | ast.Global() | ast.Assert() | ast.AnnAssign() | ast.Expr(value=ast.Constant()):
                 pass
+            case ast.Expr(value=ast.Name() | ast.Attribute() as name) if isinstance(
+                self.static(name), Symbol | Function
+            ):
+                raise Unsupported(f"{ast.unparse(name)} is named but not called, so this line does nothing. Add ()")
             case ast.Expr(value=value):
                 self.emit(self.value(value))
             case _:

@@ -84,6 +84,7 @@ def check(cli):
         (["left[y, step]", "left[step, y]"], "every 8 x 8 tile of a is transposed"),
         (["B[start + y, column]", "B[column, start + y]"], "right but for the transpose of b"),
         (["C[row, column]", "C[column, row]"], "right but for the transpose of c"),
+        (["column, row = cuda", "row, column = cuda"], "write column, row = cuda.grid(2)"),
         (["A[row, start + x]", "A[row, x]"], "The loads of a do not move along k"),
         (["range(TILE)", "range(TILE - 1)"], "lacks steps 7, 15 along k"),
         (["(-(-n // TILE), -(-m // TILE))", "(n // TILE, m // TILE)"], "nothing outside c[0:8, 0:8]. Round"),
@@ -120,6 +121,18 @@ def test_what_slows_a_kernel_is_pointed_out_at_its_line(check, no_compiler):
         *(("bank conflicts", line) for line in (14, 15, 18)),
         ("float64", 12),
     }
+
+
+def test_a_tile_that_has_a_spare_column_is_not_told_to_get_one(check, no_compiler):
+    write("(TILE, TILE), float32", "(TILE, 9), float32")
+    messages = [each["message"] for each in check()["advice"] if each["kind"] == "bank conflicts"]
+    assert messages and all("spans two rows" in each and "one more column" not in each for each in messages)
+
+
+def test_a_barrier_with_no_parentheses_is_named(refusal, no_compiler):
+    write("cuda.syncthreads()  # full", "cuda.syncthreads")
+    message = refusal("lesson", "check", "mine.py")
+    assert "mine.py:16" in message and "cuda.syncthreads is named but not called" in message
 
 
 def test_a_race_is_explained_and_shown_to_give_wrong_numbers(cli, no_compiler):

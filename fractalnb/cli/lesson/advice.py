@@ -61,12 +61,15 @@ def _conflicts(touch: Touch) -> Advice | None:
     if not touch.access.conflicts:
         return None
     passes = 1 + touch.access.conflicts / len(np.unique(touch.threads // WARP))
+    remedy = ", or give the tile one more column than it needs."
+    if touch.buffer.shape and touch.buffer.shape[-1] % 2:
+        remedy = ". A spare column helps only a warp that goes down a column. It hinders one that spans two rows."
     return Advice(
         "bank conflicts",
         *touch.place,
         f"Bank conflicts in {touch.name}. Threads of one warp {'read' if touch.reads else 'write'} different words of "
         f"one of the {BANKS} banks, so they take {passes - 1:.3g} extra turn{'s' * (passes != 2)}. Let neighbours in "
-        "threadIdx.x take neighbouring words, or give the tile one more column than it needs.",
+        f"threadIdx.x take neighbouring words{remedy}",
     )
 
 

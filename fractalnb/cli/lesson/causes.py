@@ -23,7 +23,8 @@ def likely_cause(trials: Sequence[Trial], side: int, run: Callable[[Shape], Tria
     # A transposed index stays inside its matrix only if that is square.
     size = side * max(-(-_LEAST_SQUARE // side), 2)
     square = run((size, size, size))
-    return _transposed(square) or _standing(square) or _unwritten(wrong, square, side) or _by_terms(wrong)
+    by_indices = _transposed(square) or _crossed(square, side) or _standing(square)
+    return by_indices or _unwritten(wrong, square, side) or _by_terms(wrong)
 
 
 def _close(found: np.ndarray, expected: np.ndarray) -> bool:
@@ -59,6 +60,18 @@ def _transposed(trial: Trial) -> str | None:
                 "order in which it was stored."
             )
     return None
+
+
+def _crossed(trial: Trial, side: int) -> str | None:
+    """A thread's row follows the index that picks its column in the tiles, so only their diagonals are loaded."""
+    (a, b), steps = operands(trial.shape, "float32"), np.arange(trial.shape[0])
+    diagonals = (steps // side * side)[:, None] + steps % side
+    if side == 1 or not _close(trial.found, a[diagonals, steps] @ b[steps, diagonals].T):
+        return None
+    return (
+        "A thread's row and column have changed places, but not those that it has in the tiles. cuda.grid(2) gives x "
+        "first, so write column, row = cuda.grid(2) where the tiles are indexed [ty, tx]."
+    )
 
 
 def _standing(trial: Trial) -> str | None:
