@@ -345,7 +345,7 @@ def test_the_readmes_picture_is_current():
 
 def test_the_loop_of_attention_is_drawn_as_one_inside_a_task(drawn):
     text = squeezed(drawn("show attention --stage nest --set dtype=float16 --set window=9").partition("Dependences")[2])
-    assert "other_step sequential a loop in each task" in text and "each task loops by itself" in text
+    assert "tile_step sequential a loop in each task" in text and "each task loops by itself" in text
     assert "(*)" not in text
 
 

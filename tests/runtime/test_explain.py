@@ -119,7 +119,7 @@ def test_steps_inside_a_task_count():
     assert (swept.launches, swept.sequential_steps) == (2, 4 + 9 - 1)
     one_thread = ft.program(layers).on("emulator", schedule=ft.Schedule(sweeps=False))
     told = one_thread.explain(tokens([9])[0], tokens([4])[0])
-    assert "each thread loops over rate_step, x_step" in str(told) and told.sequential_steps == 4 * 9
+    assert "each task loops over rate_step, x_step" in str(told) and told.sequential_steps == 4 * 9
 
 
 @pytest.mark.parametrize(
@@ -214,6 +214,14 @@ def test_the_work_of_a_derived_form_is_estimated_much_as_the_emulator_counts_it(
     for group in work.plan.groups:
         for figure in "flops", "global_load_bytes":
             assert 0.7 <= estimate(work, group)[figure] / counts[group.kernel.name][figure] <= 1.1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_plan_of_a_derived_form_speaks_of_chunks_and_not_of_its_own_values(dtype):
+    program, inputs = sample("gla", dtype=dtype)
+    text = str(program.on("emulator", target="sm_90").explain(**inputs))
+    assert ("each product of a chunk is a kernel of its own" in text) == (dtype == "float32")
+    assert "chunk_step" in text and "not fused" not in text
 
 
 def test_a_plan_wraps_in_a_terminal_and_keeps_whole_lines_in_a_file(monkeypatch):

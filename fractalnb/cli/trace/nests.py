@@ -120,6 +120,8 @@ def whole_cell(stages: list[Stage]) -> Stage:
 
 
 def _extent(work: Work, axis: Axis) -> str:
+    if axis in work.nest.pair_loops and axis.length.axes:  # its formula is long, and a picture shows the same
+        return "the tiles to visit"
     return word(work.printer.expression(axis.length), WHOLE)
 
 

@@ -44,8 +44,8 @@ def _picture(tiles: PairTiles, kinds: np.ndarray) -> Iterator[Part]:
     visited, whole = np.count_nonzero(kinds), np.count_nonzero(kinds == 2)
     yield (
         f"The longest list has {counted(kinds.size, 'tile')} of {tiles.rows} by {tiles.columns} pairs. Its tasks visit "
-        f"{visited:,}, and the mask cuts {visited - whole:,} of those. Each line is one task: █ is a whole tile, ▒ a "
-        "cut one, and · one that is skipped."
+        f"{visited:,}, and the mask cuts {visited - whole:,} of those. Each line has the tiles of the same "
+        f"{tiles.rows} rows: █ is a whole tile, ▒ a cut one, and · one that is skipped."
     )
     shown = kinds[:_MOST_TILES, :_MOST_TILES]
     yield Lines(lambda _: (Text(" ").join(Text(*_MARKS[kind]) for kind in line) for line in shown))

@@ -27,7 +27,7 @@ _MOST_PICTURES, _MOST_STEPS, _MOST_CELLS, _MOST_ROWS = 3, 16, 4, 1 << 16
 def wavefronts(work: Work) -> Iterator[Part]:
     waiting = [group for group in work.plan.groups if group.kernel.group.has_waits and group.launches]
     if not waiting:
-        yield "No task of this call waits for another, so the plan has no wavefront."
+        yield "No task of this call waits for another, so the plan has no wavefront among its tasks."
     for group in waiting[:MOST_RECURRENCES]:
         yield from _wavefront(work, group)
     if len(waiting) > MOST_RECURRENCES:

@@ -20,7 +20,8 @@ _LONG_LOOP, _FEW_BLOCKS = 1024, 16
 
 def notes_on(nest: Nest, plan: Plan, brief: bool = False) -> list[Note]:
     """Each once, the slow ones first. A `brief` list leaves out the many values that are stored at little cost."""
-    stored = [note for note in _on_stored_values(nest, plan) if note.slow or not brief]
+    derived = {note.location for note in nest.notes if note.derived}  # whose values the user has never written
+    stored = [note for note in _on_stored_values(nest, plan) if note.slow or not (brief or note.location in derived)]
     found = dict.fromkeys([*nest.notes, *stored, *_on_instructions(nest, plan), *_on_loops(plan, brief)])
     return sorted(found, key=lambda note: not note.slow)
 

@@ -73,7 +73,7 @@ def _packing(stage: Stage) -> list[str]:
     if steps and stage.waits:
         lines.append(f"sequential over {_names(steps)}")
     if stage.loops:
-        lines.append(f"each thread loops over {_names(stage.loops)}")
+        lines.append(f"each task loops over {_names(stage.loops)}")
     rolling = [definition.name for definition in stage.definitions if definition.rolling_axis]
     if rolling:
         lines.append(f"only two steps kept of {', '.join(rolling)}")

@@ -40,6 +40,9 @@ _VIEWS = {
     "reduce_tensor",
     *POINTWISE,
 }
+# What each kind of derived loop goes through. The user has no name for it.
+_DERIVED_ELEMENTS = {"staged": "chunk", "plain": "chunk", "tiles": "tile", "pieces": "piece"}
+_WIDE_CHUNKS = "each product of a chunk is a kernel of its own, since only those of a half type stay on the chip"
 
 
 def lower(function: Function, explain: int | None = None, derived: Collection[Statement[Type]] = ()) -> Nest:
@@ -124,6 +127,8 @@ class _Lowering:
         outside = self.builder.staged
         kind = loop.attributes["derived"] if loop in self._derived else None
         self.builder.staged = StagedLoop(loop, self.builder.axes) if kind == "staged" else outside
+        if loop.attributes.get("derived") == "plain":
+            self.builder.nest.remark(loop.location, _WIDE_CHUNKS)
         if kind in ("tiles", "pieces"):
             self.builder.nest.pair_loops[self.builder.axes[-1]] = loop
         if loop.attributes.get("unstored"):
@@ -134,7 +139,7 @@ class _Lowering:
     def _map(self, statement: Statement[Type], lists: list[Value]) -> list[Value]:
         (body,) = statement.regions
         length = common_length(self.builder, lists)
-        axis = self.builder.axis(_axis_name(body.parameters[0], "index"), "parallel", length)
+        axis = self.builder.axis(_axis_name(statement, body.parameters[0], "index"), "parallel", length)
         with self.builder.inside(axis, algebra.at(axis)) as index, self._marking(statement):
             results = self.block(body, elements_at(lists, index, axis.length))
         return [_over(axis, result, False, axis.length) for result in results]
@@ -149,7 +154,7 @@ class _Lowering:
                 values.number(found.total),
                 values.listed(lists[0].length, lambda at: values.number(found.start(at))),
             ]
-        name, stopping = _axis_name(body.parameters[count], "step"), None
+        name, stopping = _axis_name(statement, body.parameters[count], "step"), None
         if statement.attributes.get("until"):
             stopping = StoppingLoop(builder, name, lists[0].length)
         axis = stopping.axis if stopping else builder.axis(name, "sequential", common_length(builder, lists, count))
@@ -262,8 +267,9 @@ def _only_regroups(statement: Statement[Type]) -> bool:
     return rows[0] == rows[1] or (rows[0] or [0])[0] >= _SHORTEST_ROW
 
 
-def _axis_name(variable: Variable[Type], suffix: str) -> str:
-    return f"{variable.name.partition('[')[0]}_{suffix}" if variable.name else suffix
+def _axis_name(loop: Statement[Type], element: Variable[Type], suffix: str) -> str:
+    name = _DERIVED_ELEMENTS.get(loop.attributes.get("derived", ""), element.name.partition("[")[0])
+    return f"{name}_{suffix}" if name else suffix
 
 
 def _directed(axis: Axis, index: Expression, reverse: bool) -> Expression:

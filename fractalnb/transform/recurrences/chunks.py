@@ -52,21 +52,22 @@ def run_in_chunks(found: Recurrence, lists: Tiles, initial: Any, reverse: bool) 
         tiles = to_blocks(xs, 2 if count else 1, size, reverse, fill)
         return parallel.forall(lambda x: reshape(x, (SIDE, *x.shape[2:])), tiles)
 
-    def head(starts: Any, own: Tiles) -> Any:
+    def run_head(head: Any, own: Tiles) -> Any:
+        """`head` is its first state, in parts of the columns. A loop's axis is named after such a parameter."""
         chunks = {name: own[name] for name in found.on("neither")}
         rows = {name: own[name] for name in found.on("row")}
         chunks |= _decayed_rows(found, rows) if "row" in found.decays else rows
         prepared = map_tiles(lambda x: _Preparation(found, x).results(), chunks, found.precision)
 
-        def part(start: Any, *columns: Any) -> Any:
+        def run_part(part: Any, *columns: Any) -> Any:
             tiles = prepared | dict(zip(found.on("column"), columns, strict=True))
-            return scan_tiles(lambda s, x: _Advance(found, s, x).results(), tiles, start, found.precision)
+            return scan_tiles(lambda s, x: _Advance(found, s, x).results(), tiles, part, found.precision)
 
-        last, outputs = parallel.map(part, access.unstack(starts), *(own[name] for name in found.on("column")))
+        last, outputs = parallel.map(run_part, access.unstack(head), *(own[name] for name in found.on("column")))
         return access.stack(last), outputs
 
     starts = access.unstack(reshape(initial, (initial.shape[0], parts["column"], -1, initial.shape[2])))
-    lasts, outputs = parallel.map(head, starts, {name: blocks(name) for name in found.coefficients})
+    lasts, outputs = parallel.map(run_head, starts, {name: blocks(name) for name in found.coefficients})
 
     def tokens(tiles: Any) -> Any:
         firsts = parallel.forall(lambda x: reshape(x, (size, found.slots, -1))[:, 0], tiles)
