@@ -12,7 +12,7 @@ from .wording import number, outcome
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 800, 280, 730, 56, 22
 _INK, _GRID = "#1f2328", "#d8dee4"
-_COLOURS = {"faster": "#2166ac", "level": "#8c959f", "slower": "#b2182b"}
+_COLOURS = {"faster": "#2166ac", "tied": "#8c959f", "slower": "#b2182b"}
 
 
 def chart(races: Mapping[str, Sequence[dict[str, Any]]]) -> str:

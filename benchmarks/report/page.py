@@ -91,7 +91,7 @@ def _is_beside_ours(entry: dict[str, Any]) -> bool:
 def _tally(name: str, entries: Sequence[dict[str, Any]]) -> dict[str, str]:
     counts = Counter(map(outcome, entries))
     losses = ", ".join(f"`{each['row']}`" for each in entries if outcome(each) in ("slower", "failed"))
-    return {"Peer": name, "Faster": str(counts["faster"]), "Level": str(counts["level"]), "Slower or failed": losses}
+    return {"Peer": name, "Faster": str(counts["faster"]), "Tied": str(counts["tied"]), "Slower or failed": losses}
 
 
 def _provenance(document: dict[str, Any]) -> str:

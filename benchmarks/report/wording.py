@@ -8,7 +8,7 @@ from typing import Any
 
 from .results import is_right
 
-_LEVEL = 1.05  # a ratio closer to 1 than this is neither a win nor a loss
+_TIE = 1.05  # a ratio closer to 1 than this is neither a win nor a loss
 # A peer's library, by how the peer's name starts.
 _LIBRARIES = {
     "cuDNN": "cuDNN",
@@ -33,7 +33,7 @@ def peer_name(entry: dict[str, Any]) -> str:
 def outcome(entry: dict[str, Any]) -> str:
     if not is_right(entry):
         return "failed"
-    return "faster" if entry["ratio"] > _LEVEL else "slower" if entry["ratio"] < 1 / _LEVEL else "level"
+    return "faster" if entry["ratio"] > _TIE else "slower" if entry["ratio"] < 1 / _TIE else "tied"
 
 
 def number(value: float | None, unit: int = 1) -> str:

@@ -121,7 +121,8 @@ def _scratch_cache() -> Iterator[None]:
 
 
 def _progress(text: str, keep: bool = False) -> None:
-    line = f"\r\x1b[K{text}" + "\n" * keep if sys.stderr.isatty() else f"{text}\n"
+    """In a terminal the cursor goes back, so that whatever comes next takes the line's place."""
+    line = f"\r\x1b[K{text}" + ("\n" if keep else "\r") if sys.stderr.isatty() else f"{text}\n"
     print(line, end="", file=sys.stderr, flush=True)
 
 

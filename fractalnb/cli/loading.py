@@ -118,6 +118,10 @@ def _default_arguments(
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     constants = [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
     keywords = {name: value for name, value in settings.items() if takes_any or name in known}
+    for name, value in keywords.items():
+        default = signature.parameters[name].default if name in known else None
+        if isinstance(default, tuple | list) and isinstance(value, int | float):
+            keywords[name] = type(default)([value])  # `lengths=5` is a list of one, as `lengths=5,8` is one of two
     for name in settings:
         if name not in keywords and name not in constants:
             choices = ", ".join(dict.fromkeys(known + constants)) or "none"

@@ -40,7 +40,7 @@ class _OutOfRange(DataError, IndexError):
 
 
 class FractalTensor:
-    """A list of tensors of one type (its leaves), or a list of such lists, to any depth.
+    """A list of tensors of one type (its leaves), or a list of such lists, up to eight levels deep.
 
     `values` has shape `[leaves, *leaf_shape]`, and is an array of the library that it came from. `offsets` has one
     int32 NumPy array for each level below the outermost, outermost first: list `i` of a level holds the elements

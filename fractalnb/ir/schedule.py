@@ -59,7 +59,7 @@ class Schedule:
     rows: int | None = None
     # The columns of a product's tile, for all its accumulators together.
     columns: int | None = None
-    # The stages of the pipeline: how many tiles of operands are on their way to the tensor cores at one time.
+    # The slots of the pipeline: how many tiles of operands are on their way to the tensor cores at one time.
     slots: int | None = None
     # How many layers of a stack run at one time. Few enough keep their weights in the L2 cache.
     band: int | None = None

@@ -5,6 +5,7 @@ They are attached here because they are built from operations, which are in turn
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -162,6 +163,12 @@ def _list_attribute(self: TracedList, name: str) -> NoReturn:
     raise AttributeError(f"a traced list has no attribute {name!r}; it has .depth, .leaf_shape and .dtype")
 
 
+def _tensor_attribute(self: TracedTensor, name: str) -> NoReturn:
+    public = importlib.import_module("fractalnb").__all__
+    advice = f"Write ft.{name}(x)" if name in public else "docs/tensors.md lists the operations that it has"
+    raise AttributeError(f"a tensor in a program has no attribute {name!r}. {advice}.")
+
+
 def _one_or_many(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
@@ -204,6 +211,7 @@ def install() -> None:
         shared[f"__{name}__"] = _operator(*entry)
     tensors: dict[str, Any] = {
         "__getitem__": indexing.index_tensor,
+        "__getattr__": _tensor_attribute,
         "T": property(shapes.permute),
         "mT": property(lambda self: _swap_axes(self, -1, -2)),
         "size": property(lambda self: math.prod(self.shape)),

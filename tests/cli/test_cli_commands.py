@@ -127,6 +127,11 @@ def test_a_setting_may_be_a_constant_of_the_program(cli):
     assert "result: float32[20]" in cli("run", model, *INTERP, "--set", "size=4", "--set", "factor=5").out
 
 
+def test_one_number_for_a_list_is_a_list_of_one(cli):
+    one, spelled_out = (cli("show", "rnn_batch", "--set", f"lengths={text}") for text in ("5", "[5]"))
+    assert one.status == 0 and "5 sequential steps" in one.out and one.out == spelled_out.out
+
+
 def test_a_file_with_two_programs_needs_a_name(cli, refusal):
     model = write(MODEL + "@ft.program\ndef other(x):\n    return -x\n")
     assert "scaled, other" in refusal("run", model, *INTERP)

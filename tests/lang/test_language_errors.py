@@ -1,6 +1,7 @@
 """A wrong program or argument gets an error that names the cause and the place."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -159,3 +160,9 @@ def test_a_value_cannot_outlive_its_program():
     for use in (lambda: kept[0] + 1, lambda: ft.exp(kept[0]), lambda: other(1.0), lambda: other(kept[0])):
         with pytest.raises(ft.ProgramError, match="leaked"):
             use()
+
+
+@pytest.mark.parametrize(("method", "advice"), [("exp", "Write ft.exp(x)"), ("std", "docs/tensors.md")])
+def test_a_method_that_tensors_lack_points_to_the_function(method, advice):
+    with pytest.raises(AttributeError, match=re.escape(advice)):
+        ft.program(lambda x: getattr(x, method)())(np.ones(3))
