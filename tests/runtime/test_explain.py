@@ -6,7 +6,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 
 import fractalnb as ft
 from fractalnb.cli import main
@@ -80,10 +79,11 @@ def test_scratch_memory_is_what_the_program_stores_on_the_way():
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_it_neither_copies_nor_runs(library, monkeypatch):
     monkeypatch.setattr(EmulatedDevice, "launch", None)
-    monkeypatch.setattr(torch.Tensor, "contiguous", None)
     size, program = 1 << 14, ft.program(lambda a, b, *, scale: a @ b * scale)
     strided = np.broadcast_to(np.float16(1), (size, size))
     if library == "torch":
+        torch = pytest.importorskip("torch")
+        monkeypatch.setattr(torch.Tensor, "contiguous", None)
         strided = torch.ones((), dtype=torch.float16, requires_grad=True).expand(size, size)
     program.explain(strided[:64, :64], strided[:64, :64], scale=2)  # which imports all that it needs
     tracemalloc.start()
@@ -94,6 +94,7 @@ def test_it_neither_copies_nor_runs(library, monkeypatch):
 
 
 def test_autocast_and_gradients_are_explained_as_they_would_run():
+    torch = pytest.importorskip("torch")
     xs, w = ft.from_dense(torch.zeros(9, 64), 1), torch.zeros(64, 64, requires_grad=True)
     assert explain(rnn, xs, w, w).instructions == ["fma"]
     with torch.autocast("cpu", torch.bfloat16):

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
-from torch.utils.checkpoint import checkpoint
 
 import fractalnb as ft
 from fractalnb.runtime import backends, cpu, driver
 from fractalnb.runtime.runner import Runner
 from fractalnb.transform import pipeline, training
+
+torch = pytest.importorskip("torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 LENGTHS = (3, 0, 2)
 
