@@ -20,6 +20,7 @@ from fractalnb.transform.pairs.spellings import find_pairs
 from fractalnb.transform.printing import has_prints, remove_prints
 from fractalnb.transform.products import sums_to_products
 from fractalnb.transform.recurrences.associative import regroup_associative
+from fractalnb.transform.recurrences.axes import unflatten_states
 from fractalnb.transform.recurrences.checkpoints import checkpoint_states
 from fractalnb.transform.recurrences.matrix_states import chunk_matrix_states
 from fractalnb.transform.transposes import cancel_transposes
@@ -37,6 +38,7 @@ def rewrites(schedule: Schedule) -> list[Pass]:
     regroup = functools.partial(regroup_associative, chunk=schedule.scan_chunk)
     table: list[tuple[Pass, bool]] = [
         (cancel_transposes, schedule.pack),
+        (unflatten_states, schedule.pack),
         (chunk_matrix_states, schedule.chunked_scans),
         (functools.update_wrapper(regroup, regroup_associative), schedule.parallel_scans),
         (find_pairs, schedule.online_reductions),

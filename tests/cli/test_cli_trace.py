@@ -352,5 +352,5 @@ def test_the_loop_of_attention_is_drawn_as_one_inside_a_task(drawn):
 def test_slow_places_stand_apart_from_the_rewrites_that_need_no_action(drawn):
     text = squeezed(drawn("show bigbird --stage trace"))
     slow, _, others = text.partition("Slow places")[2].partition("Rewrites that did not apply")
-    assert "goes through memory" in slow and "not fused" not in slow and "not fused" in others
+    assert "goes through memory" in slow and "not packed" not in slow and "not packed" in others
     assert "keys, at a computed index" in text

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fractalnb.data.dtypes import BOOL, FLOAT32, FLOATS, HALVES
+from fractalnb.data.dtypes import FLOAT32, FLOATS, HALVES
 from fractalnb.lang.elementwise import pointwise
 from fractalnb.lang.promotion import convert
 from fractalnb.lang.shapes import concat, full, reshape
@@ -28,6 +28,7 @@ from fractalnb.transform.recurrences.tiles import SIDE, Precision
 
 At = Callable[[Value], Any]
 Side = Literal["row", "column", "neither"]
+Slots = Sequence[Sequence[Term]]  # a sum for each slot of a token
 _NEVER_NEGATIVE = ("exp", "sigmoid", "softplus", "abs", "sqrt", "rsqrt")
 
 
@@ -171,14 +172,26 @@ class _Gatherer:
             self._names[side, key, fill], found.coefficients[unique] = unique, Coefficient(side, trace, fill)
         return self._names[side, key, fill]
 
-    def _add_sums(self, name: str, side: Side, slots: Sequence[Sequence[Term]], wide: bool, fill: float = 0.0) -> str:
-        dtype = self._found.precision.wide if wide else None
-        key = tuple(tuple((term.number, self._form.name_of_all(term.factors)) for term in terms) for terms in slots)
-        traces = [functools.partial(self._sum, terms, side, dtype) for terms in slots]
+    def _add_sums(
+        self, name: str, side: Side, slots: Slots, wide: bool, fill: float = 0.0, guards: Slots | None = None
+    ) -> str:
+        """A slot is zero where the conditions of all its `guards` fail."""
+        form, dtype = self._form, self._found.precision.wide if wide else None
+        guards = guards or [[] for _ in slots]
+
+        def trace(terms: Sequence[Term], own: Sequence[Term], at: At) -> Any:
+            total = self._sum(terms, side, dtype, at)
+            if not own:
+                return total
+            holds = form.expander.any_holds(own, form.batch, at)
+            return pointwise("where", holds if side == "neither" else holds[..., None], total, 0)
+
+        key = tuple(tuple((x.number, form.name_of_all(x.factors)) for x in terms) for terms in (*slots, *guards))
+        traces = [functools.partial(trace, terms, own) for terms, own in zip(slots, guards, strict=True)]
         return self._add(name, side, traces, (key, dtype), fill)
 
-    def _split(self, name: str, slots: Sequence[Sequence[Term]], side: Side) -> tuple[str | None, str | None]:
-        """A vector, and the number that scales it. A condition goes with the vector, whose NaN it may have to hide."""
+    def _split(self, name: str, slots: Slots, side: Side, guards: Slots | None = None) -> tuple[str | None, str | None]:
+        """A vector, and the number that scales it. A condition goes with both, since it may hide a NaN in either."""
         form, vectors, scales = self._form, [], []
         if not any(slots):
             return None, None
@@ -186,39 +199,52 @@ class _Gatherer:
             along = [(*form.along(x, self._labels[side][0]), *self._conditions(x)) for x in terms]
             if len({form.name_of_all(each) for each in along}) == 1:
                 vectors.append([Term(factors=along[0])])
-                scales.append([form.apart(term, along[0]) for term in terms])
+                rests = [form.apart(term, along[0]) for term in terms]
+                scales.append([x * Term(factors=self._conditions(terms[0])) if x.factors else x for x in rests])
             else:
                 vectors.append(list(terms))
                 scales.append([Term()])
         is_one = all(len(terms) == 1 and terms[0].number == 1 and not terms[0].factors for terms in scales)
-        scale = None if is_one else self._add_sums(f"{name}_scale", "neither", scales, True)
-        return self._add_sums(name, side, vectors, False), scale
+        scale = None if is_one else self._add_sums(f"{name}_scale", "neither", scales, True, guards=guards)
+        return self._add_sums(name, side, vectors, False, guards=guards), scale
 
-    def _conditions(self, term: Term) -> list[Factor]:
-        tied = (*self._form.along(term, self._form.row), *self._form.along(term, self._form.column))
-        return [each for each in term.factors if each.is_condition and each not in tied and not each.axes & term.summed]
+    def _conditions(self, term: Term) -> tuple[Factor, ...]:
+        """Those that are the same for all rows and columns."""
+        return tuple(each for each in term.conditions if not each.axes & {self._form.row, self._form.column})
 
     def _write(self, name: str, writes: Sequence[normal_form.Write]) -> Write:
-        form, feedback = self._form, None
-        keys = [[Term(factors=(*write.key, *self._common_conditions(write)))] for write in writes]
-        key = self._add_sums("k", "row", keys, False)
-        value, scale = self._split("v", [write.values for write in writes], "column")
+        form, feedback, guards = self._form, None, [self._guards(write) for write in writes]
+
+        def split(name: str, slots: Slots, side: Side) -> tuple[str | None, str | None]:
+            """A single guard does the work of the conditions that it repeats."""
+            pairs = zip(slots, guards, strict=True)
+            slots = [
+                [form.apart(x, self._conditions(own[0])) for x in xs] if len(own) == 1 else xs for xs, own in pairs
+            ]
+            return self._split(name, slots, side, guards)
+
+        key = self._add_sums("k", "row", [[Term(factors=write.key)] for write in writes], False, guards=guards)
+        value, scale = split("v", [write.values for write in writes], "column")
         if writes[0].feedback:
             slots = [write.feedback for write in writes]
             decay = form.decay[0].factors if len(form.decay) == 1 and form.decay[0].number == 1 else ()
             # What reads the state after its decay is a vector of its own, often the key, and needs no copy.
             is_decayed = bool(decay) and all(self._has(term, decay) for terms in slots for term in terms)
             slots = [[form.apart(term, decay) for term in terms] for terms in slots] if is_decayed else slots
-            vector, factor = self._split("p", slots, "row")
+            vector, factor = split("p", slots, "row")
             feedback = Read("feedback", vector or "", factor, is_decayed, False, True, self._found.precision.wide)
         return Write(name, key, value, scale, feedback)
 
     def _has(self, term: Term, factors: Sequence[Factor]) -> bool:
         return len(term.factors) - len(self._form.apart(term, factors).factors) == len(factors)
 
-    def _common_conditions(self, write: normal_form.Write) -> list[Factor]:
-        first, *others = [*write.values, *write.feedback]
-        return [each for each in self._conditions(first) if all(self._has(term, [each]) for term in others)]
+    def _guards(self, write: normal_form.Write) -> list[Term]:
+        """The conditions under which a token writes anything, or none if it always does.
+
+        A token that is skipped may hold NaN anywhere. So all that it gives to a product is made zero.
+        """
+        found = [(term * Term(factors=write.key)).conditions for term in (*write.values, *write.feedback)]
+        return list({self._form.name_of_all(each): Term(factors=each) for each in found}.values()) * all(found)
 
     # Decays
 
@@ -234,7 +260,7 @@ class _Gatherer:
             side = sides[0] if sides else "neither"
             found.decays[side] = DecayNames(None, self._add_sums("gain", side, [form.decay], True, 1.0), True)
             return
-        (term,), conditions = form.decay, tuple(stays[0])
+        (term,), conditions = form.decay, stays[0]
         rows, columns = form.along(term, form.row), form.along(term, form.column)
         rest = form.apart(term, (*rows, *columns, *conditions))
         # A condition that the resets do not stand for is a decay of zero.
@@ -277,6 +303,5 @@ class _Gatherer:
 
     def _resets(self, stays: Sequence[Sequence[Factor]], at: At) -> Any:
         """1 where no term keeps anything of the state."""
-        wide = self._found.precision.wide
-        kept = [convert(self._form.expander.product(each, self._form.batch, at, wide), BOOL) for each in stays]
-        return convert(pointwise("invert", functools.reduce(operator.or_, kept)), wide)
+        kept = self._form.expander.any_holds([Term(factors=tuple(each)) for each in stays], self._form.batch, at)
+        return convert(pointwise("invert", kept), self._found.precision.wide)

@@ -14,11 +14,13 @@ from fractalnb.ir.program import Function, Type
 from fractalnb.ir.skeleton import Statement, Variable, inputs_of, walk
 from fractalnb.lang import parallel
 from fractalnb.lang.context import current
+from fractalnb.lang.elementwise import pointwise
 from fractalnb.lang.promotion import convert
 from fractalnb.lang.shapes import concat, permute, reshape, zeros
 from fractalnb.lang.values import wrap
 from fractalnb.transform.copying import Value
 from fractalnb.transform.dead_code import remove_dead_code
+from fractalnb.transform.recurrences.axes import sink_broadcasts
 from fractalnb.transform.recurrences.chunks import run_in_chunks
 from fractalnb.transform.recurrences.coefficients import Recurrence, gather_coefficients
 from fractalnb.transform.recurrences.fusion import fuse_around_states
@@ -26,6 +28,7 @@ from fractalnb.transform.recurrences.interchange import interchange_loops
 from fractalnb.transform.recurrences.normal_form import Elementwise, MatrixForm, Output, find_form, is_matrix, sides_of
 from fractalnb.transform.recurrences.parts import split_states
 from fractalnb.transform.recurrences.peeling import unpeel_scans
+from fractalnb.transform.recurrences.polynomials import Term
 from fractalnb.transform.recurrences.steps import Refusal, Step, rewrite_scans
 from fractalnb.transform.recurrences.tiles import SIDE
 from fractalnb.transform.recurrences.unrolling import is_short, straighten_steps
@@ -46,7 +49,8 @@ def chunk_matrix_states(function: Function) -> Function:
         return function
     chunked = _chunked(function)
     # These rewrites count only if they lead to a form. They could spoil the plan of a program that is blocked by hand.
-    if (fused := fuse_around_states(unpeel_scans(straighten_steps(interchange_loops(function))))) is not function:
+    straight = straighten_steps(interchange_loops(straighten_steps(function)))
+    if (fused := fuse_around_states(unpeel_scans(sink_broadcasts(straight)))) is not function:
         chunked = max(chunked, _chunked(fused), key=_forms)
     # One product may read the sum of two states. Once the first is in chunks, a map reads the other.
     return max(chunked, chunk_matrix_states(chunked), key=_forms) if _forms(chunked) > _forms(function) else chunked
@@ -204,7 +208,11 @@ def _output(form: MatrixForm, output: Output, reads: Any, at: Callable[[Value], 
         terms = []
         for read in own:
             value = reshape(next(reads)[:, : shape[-1]], shape)
-            terms.append(value * expander.product(read.after, labels, at, value.dtype) if read.after else value)
+            value = value * expander.product(read.after, labels, at, value.dtype) if read.after else value
+            # A query of zeros does not hide a NaN in the state, as the user's `where` does.
+            guards = [term * Term(factors=read.after) for term in read.query]
+            hides = all(term.conditions for term in guards)
+            terms.append(pointwise("where", expander.any_holds(guards, labels, at), value, 0) if hides else value)
         wide = terms[0].dtype if terms else dtype
         terms += [expander.product(term.factors, labels, at, wide) * term.number for term in others]
         parts.append(reshape(convert(functools.reduce(operator.add, terms), dtype), (1, *shape)))

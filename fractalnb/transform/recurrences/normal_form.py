@@ -20,6 +20,7 @@ import numpy as np
 from fractalnb.data.dtypes import FLOATS
 from fractalnb.ir.skeleton import inputs_of
 from fractalnb.transform.copying import Value
+from fractalnb.transform.recurrences.axes import long_axes
 from fractalnb.transform.recurrences.polynomials import Expander, Factor, Fixed, Label, Labels, Term
 from fractalnb.transform.recurrences.steps import Crosswise, Refusal, Step
 
@@ -179,7 +180,7 @@ def _is_one_number_a_vector(factor: Value, vectors: Value) -> bool:
 
 
 def _has_same_axes(first: Value, second: Value) -> bool:
-    return [n for n in first.type.shape if n != 1] == [n for n in second.type.shape if n != 1]
+    return long_axes(first.type.shape) == long_axes(second.type.shape)
 
 
 def _atoms(expander: Expander, state: int) -> list[Value]:
@@ -237,7 +238,9 @@ class _Sorter:
             expected: list[Label] = [x if isinstance(x, Fixed) else axis for axis, x in enumerate(term.state.labels)]
             source = expected[form.row] = term.state.labels[form.row]
             if list(term.state.labels) != expected or not (source == form.row or source in term.summed):
-                raise Crosswise("the step mixes the columns of the state, or moves them about")
+                raise Crosswise(
+                    "the step moves the columns of the state about, or sums along another axis than a read does"
+                )
             term = term.renamed({source: self._source}) if isinstance(source, int) and source != form.row else term
         if term.equal:
             raise Refusal(_FULL_RANK)
@@ -311,3 +314,8 @@ class _Sorter:
         conditions = (each for term in form.decay for each in term.factors if each.is_condition)
         if len(form.decay) == 1 and any(each.axes - set(form.batch) for each in conditions):
             raise Refusal("a `where` resets only some rows or columns of the state")
+        # A product with a query that is zero in those rows would let their NaN through.
+        queries = [term for output in form.outputs for reads, _ in output.sums for x in reads for term in x.query]
+        queries += [term for write in form.writes for term in write.feedback]
+        if any(form.row in each.axes for term in queries for each in term.conditions):
+            raise Refusal("a `where` hides some rows of the state from a read. Apply it to the query")

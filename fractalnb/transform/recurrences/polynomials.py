@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fractalnb.data.dtypes import FLOATS
+from fractalnb.data.dtypes import BOOL, FLOAT32, FLOATS
 from fractalnb.ir.program import Type
 from fractalnb.ir.skeleton import Statement
 from fractalnb.lang import reductions
@@ -31,7 +31,7 @@ from fractalnb.transform.recurrences.steps import Refusal, Step
 
 _MOST_TERMS = 256
 _ON_INDICES: dict[str, Callable[..., np.ndarray]] = {"add": np.add, "subtract": np.subtract, "equal": np.equal}
-_TAKEN_APART = "the step takes the state apart, or changes its shape"
+_REGROUPED = "a reshape, or a sum over several axes at once, merges or cuts the axes of the state"
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,11 @@ class Term:
             raise Refusal("the step multiplies the state by itself")
         factors, summed = self.factors + other.factors, self.summed | other.summed
         return Term(self.number * other.number, factors, self.state or other.state, summed, self.equal + other.equal)
+
+    @property
+    def conditions(self) -> tuple[Factor, ...]:
+        """The term is zero unless all of these hold, whatever NaN its other factors have."""
+        return tuple(each for each in self.factors if each.is_condition and not each.axes & self.summed)
 
     def renamed(self, names: dict[int, Any]) -> Term:
         factors, state = tuple(each.renamed(names) for each in self.factors), self.state and self.state.renamed(names)
@@ -182,6 +187,11 @@ class Expander:
         total = broadcast_to(total, [self.sizes[label] for label in order])
         return reductions.sum(total, tuple(range(len(labels), len(order)))) if others else total
 
+    def any_holds(self, terms: Sequence[Term], labels: Sequence[int], at: Callable[[Value], Any]) -> Any:
+        """Trace, with an axis for each of `labels`, whether the conditions of one of `terms` hold anywhere."""
+        each = (convert(self.product(term.conditions, labels, at, FLOAT32), BOOL) for term in terms)
+        return functools.reduce(operator.or_, each)
+
 
 def _unmerged(labels: Labels) -> tuple[int, ...]:
     parts = (x.labels if isinstance(x, Merged) else (x,) for x in labels if not isinstance(x, Fixed))
@@ -200,7 +210,7 @@ class _Expansion:
     def of(self, value: Value, labels: Labels) -> list[Term]:
         if value in self._atoms:
             if any(isinstance(label, Merged) for label in labels):
-                raise Refusal(_TAKEN_APART)
+                raise Refusal(_REGROUPED)
             return [Term(state=Factor(value, labels))]
         producer, depends = self._expander.step.producers.get(value), self._expander.depends(value)
         whole = self._expander.factor(value, labels)
@@ -334,7 +344,9 @@ def _why_not_linear(producer: Statement[Type] | None) -> str:
         return "the state goes through another loop inside the step"
     if producer.attributes.get("frozen"):
         return "the step applies stop_gradient to the state"
-    if producer.operation in ("slice", "concat", "reshape", "take", "stack", "unstack", "update"):
-        return _TAKEN_APART
+    if producer.operation == "reshape":
+        return _REGROUPED
+    if producer.operation in ("slice", "concat", "take", "stack", "unstack", "update"):
+        return "the step takes the state apart"
     names = {"reduce_tensor": producer.attributes.get("kind"), "divide": "a division", "where": "a condition"}
     return f"the step applies {names.get(producer.operation) or producer.operation} to the state, which is not linear"

@@ -74,6 +74,30 @@ def test_so_does_its_gradient(name):
     assert planned(differentiated(scanning(step, init)), *blanks([1 << 20], dtype)).sequential_steps < 2000
 
 
+def test_a_flat_state_of_small_blocks_scans_like_the_blocks(device):
+    program = scanning(lambda h, a, b: (h.reshape(4, 2) @ TURN).reshape(8) * 0.9 + b, ft.ones(8))
+    assert planned(program, *blanks([1 << 20], shape=(8,))).sequential_steps < 1000
+    for each in program, differentiated(program):
+        assert_agrees(each.on(device, schedule=IN_CHUNKS), *numbers([0, 50, 1], shape=(8,)))
+
+
+def test_a_flat_state_keeps_its_stopped_gradient():
+    program = scanning(lambda h, a, b: ft.stop_gradient((h.reshape(4, 2) @ TURN).reshape(8)) * a + b, ft.ones(8))
+    assert_agrees(differentiated(program).on("cpu"), *numbers([5, 2], shape=(8,)))
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda h, a, b: (a * h + b) / ft.sum(a * h), "passes through `divide`"),
+        (lambda h, a, b: a * h[::-1] + b, "links the elements"),
+    ],
+)
+def test_a_scan_that_stays_in_order_names_the_cause(step, reason):
+    (place,) = scanning(step, ft.ones(8)).explain(*blanks([1 << 20], shape=(8,))).slow
+    assert reason in place.reason
+
+
 def test_the_switch_keeps_the_order():
     program = scanning(*STEPS["decay"][:2])
     assert planned(program, *blanks([1 << 20]), ft.Schedule(parallel_scans=False)).sequential_steps == 1 << 20

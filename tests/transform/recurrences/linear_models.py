@@ -240,6 +240,39 @@ def heads_mapped_in_parts(qs, ks, vs, gs):
 
 
 @spelling
+def heads_mapped_in_the_update(qs, ks, vs, gs):
+    def step(s, x):
+        s = ft.stack(ft.map(lambda s, k, v, g: ft.exp(g) * s + outer(k, v), *map(ft.unstack, (s, *x[1:]))))
+        return s, read(x[0], s)
+
+    return ft.map_accum(step, (qs, ks, vs, gs), init=zero(ks, vs))[1]
+
+
+@spelling
+def flat_state(qs, ks, vs, gs):
+    shape = zero(ks, vs).shape
+
+    def step(flat, x):
+        flat = update(flat.reshape(shape), *x[1:]).reshape(-1)
+        return flat, read(x[0], flat.reshape(shape))
+
+    return ft.map_accum(step, (qs, ks, vs, gs), init=zero(ks, vs).reshape(-1))[1]
+
+
+@spelling
+def expanded_decay(qs, ks, vs, gs):
+    start = zero(ks, vs)
+    rates = ft.broadcast_to(ft.ones((len(start), 1, 1), start.dtype), start.shape)
+
+    def step(s, x):
+        q, k, v, g = x
+        s = ft.exp(ft.broadcast_to(g, k.shape[::-1]).T[..., None] * rates) * s + written(k, v)
+        return s, read(q, s)
+
+    return ft.map_accum(step, (qs, ks, vs, gs), init=start)[1]
+
+
+@spelling
 def scan_then_map(qs, ks, vs, gs):
     return ft.map(read, qs, ft.scan(lambda s, x: update(s, *x), (ks, vs, gs), init=zero(ks, vs)))
 

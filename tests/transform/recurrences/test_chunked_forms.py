@@ -166,6 +166,63 @@ def test_the_first_decay_of_a_scan_without_init_is_never_used():
     assert_derived_alike(batched(models.no_init), *lists, gradients=False)
 
 
+def unit(x):
+    return x / ft.sqrt(x @ x)
+
+
+def written(s, x):
+    return s + ft.outer(unit(x["k"]), x["v"])
+
+
+# In each of these, nothing of a token counts if its `ok` and `other` are both false.
+SKIPPING = {
+    "a normalized key": lambda s, x: ft.where(x["ok"], written(0.9 * s, x), s),
+    "a scale": lambda s, x: s + ft.where(x["ok"], x["b"] * ft.outer(x["k"], x["v"]), 0),
+    "feedback": lambda s, x: ft.where(x["ok"], models.delta(ft.exp(x["g"]) * s, unit(x["k"]), x["v"], x["b"]), s),
+    "a reset": lambda s, x: ft.where(x["ok"], models.delta(ft.exp(x["g"]) * s, unit(x["k"]), x["v"], x["b"]), 0),
+    "two conditions": lambda s, x: ft.where(
+        x["ok"], written(s, x), ft.where(x["other"], models.delta(s, unit(x["k"]), x["v"], x["b"]), s)
+    ),
+    "some rows": lambda s, x: ft.where((x["ok"] & (ft.arange(8) < 5))[:, None], written(x["b"] * s, x), s),
+    "some columns": lambda s, x: ft.where(x["ok"] & (ft.arange(9) < 5), written(x["b"] * s, x), s),
+}
+
+
+@pytest.mark.parametrize("name", SKIPPING)
+def test_a_token_that_is_skipped_may_hold_nan(name):
+    def token(s, x):
+        s = SKIPPING[name](s, x)
+        return s, x["q"] @ s
+
+    ok, other = np.arange(70) % 3 > 0, np.arange(70) % 6 == 0
+    starts, lists = head_data("gated delta")
+    for each in "kvgb":
+        lists[each].values[~(ok | other)] = np.nan
+    lists |= {"ok": ft.from_lengths(ok, (67, 0, 3)), "other": ft.from_lengths(other, (67, 0, 3))}
+    program = ft.program(lambda starts, lists: ft.map(lambda s, xs: ft.map_accum(token, xs, init=s), starts, lists))
+    assert_derived_alike(program, starts, lists)
+
+
+@pytest.mark.parametrize("columns", [np.ones(9, bool), np.arange(9) < 5], ids=["a reset", "some columns"])
+def test_a_read_that_is_masked_meets_no_nan_of_the_state(columns):
+    def token(s, x):
+        kept = ft.where(x["b"] > 0.5, s, 0)
+        return kept + ft.outer(x["k"], x["v"]), x["q"] @ ft.where(columns, kept, 0)
+
+    starts, lists = head_data("number", b=np.arange(70) % 10 != 6)
+    lists["v"].values[(np.arange(70) == 5)[:, None] | ~columns] = np.nan
+    program = ft.program(lambda starts, lists: ft.map(lambda s, xs: ft.map_accum(token, xs, init=s)[1], starts, lists))
+    assert_derived_alike(program, starts, lists, gradients=False)
+
+
+def test_a_gradient_that_is_stopped_at_a_broadcast_stays_stopped():
+    program = models.decayed(
+        lambda d: ft.exp(ft.broadcast_to(d, (8, 9))) * ft.stop_gradient(ft.broadcast_to(d, (8, 9)))
+    )
+    starts, lists = head_data("number")
+    assert_derived_alike(program, starts, lists | {"d": lists["b"]})
+
+
 def test_lengths_around_a_chunk_with_first_and_last_states():
     assert_derived_alike(one_head("gated delta"), *head_data("gated delta", lengths=(0, 1, 63, 64, 65)))
 
@@ -206,9 +263,10 @@ REFUSALS = {
     "multiplies the state by itself": refused(lambda s, k, v: s * s + ft.outer(k, v)),
     "by a full matrix": refused(lambda s, k, v: MIXING @ s + ft.outer(k, v)),
     "takes the diagonal": refused(lambda s, k, v: (ft.eye(16) * ft.tanh(k * MIXING)) @ s + ft.outer(k, v)),
-    "mixes the columns": refused(lambda s, k, v: s @ MIXING + ft.outer(k, v)),
+    "another axis than a read": refused(lambda s, k, v: s @ MIXING + ft.outer(k, v)),
     "takes the state apart": refused(lambda s, k, v: s[::-1] + ft.outer(k, v)),
     "read along two of its axes": refused(lambda s, k, v: s + ft.outer(k, v), lambda q, s: q @ s + s @ q),
+    "hides some rows": refused(lambda s, k, v: s + ft.outer(k, v), lambda q, s: q @ ft.where(q[:, None] > 0, s, 0)),
     "every state is a result": lambda qs, ks, vs: ft.cumsum(ft.map(ft.outer, ks, vs)),
     "no sum of a few outer products": with_momentum,
     "feed each other": with_a_controller,

@@ -170,7 +170,7 @@ def find_affine(step: Step) -> Affine | str:
     if len(step.loops) > 1:
         return "it has a scan inside its step"
     if step.weights or any(read is not state_before(step, read.detail) for read in carried):
-        return _TOO_COUPLED
+        return f"its step links the elements of a state of more than {LARGEST_COUPLED_STATE} numbers"
     if len({(read.detail.axes, in_registers(read.dtype)) for read in carried}) != 1:
         return "parts of its state that feed one another differ in shape or dtype"
     if math.prod(axis.size or math.inf for axis in step.inner_axes(carried[0].detail)) > _LARGEST_TEAM_STATE:
@@ -275,9 +275,9 @@ class _Reader:
                 return self.form(first).mapped(negative)
             case "subtract", "add", _:
                 return self._sum(self.form(first), self.form(last).mapped(negative))
-            case "divide", "add", _:
+            case "divide", "add", _ if not self._varies(last):
                 return self.form(first).mapped(lambda each: algebra.pointwise("divide", each, self._wide(last)))
-            case "subtract", _, "add":
+            case "subtract", _, "add" if not self._varies(last):
                 return self._scaled(self.form(first), negative(self._wide(last)))
             case "softplus", "logaddexp", _:
                 return self._sum(self.form(first), Form(offset=ring.one))
