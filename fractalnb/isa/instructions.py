@@ -122,14 +122,10 @@ SHUFFLE = Instruction("shuffle", "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "r", "
 DRAW_TICKET = Instruction("draw_ticket", "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", "r", "l")
 RECORD_MAXIMUM = Instruction("record_maximum", _predicated("red.relaxed.gpu.global.max.s32 [$0], $1;", 2), "", "lrr")
 ADD_RELEASE = Instruction("add_release", "red.release.gpu.global.add.s32 [$0], 1;", "", "l")
-# An acquiring load empties the processor's L1 cache, under every other warp too. So the loop spins on relaxed loads,
-# and acquires once. The compiler puts in the quicker fence, which does not also release, wherever PTX has that.
-ACQUIRE_FENCE, QUICK_ACQUIRE_FENCE = "fence.acq_rel.gpu; /* to acquire */", "fence.acquire.gpu;"
 WAIT_COUNT = Instruction(
     "wait_count",
     "{ .reg .pred early; .reg .s32 seen; setp.gt.s32 early, $1, 0; @!early bra DONE; "
-    "AGAIN: ld.relaxed.gpu.global.s32 seen, [$0]; setp.lt.s32 early, seen, $1; @early bra AGAIN; "
-    f"{ACQUIRE_FENCE} DONE: }}",
+    "AGAIN: ld.acquire.gpu.global.s32 seen, [$0]; setp.lt.s32 early, seen, $1; @early bra AGAIN; DONE: }",
     "",
     "lr",
 )

@@ -65,12 +65,12 @@ def test_a_case_stays_in_registers(name):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_a_wait_acquires_once_after_it_has_spun(target):
+def test_a_wait_acquires_only_once_where_ptx_has_the_fence_for_that(target):
     kernel = make_kernel("ptx.wait_count(x, 0, n)", {"x": np.zeros(1, np.int32), "n": np.int32(0)}, target=target)
     text = compile_ptx(kernel)
     version = float(re.search(r"\.version (\S+)", text)[1])
-    fence = "acquire" if target == "sm_90" and version >= 8.7 else "acq_rel"
-    assert re.search(rf"ld\.relaxed\.gpu.*bra AGAIN; fence\.{fence}\.gpu;", text) and "ld.acquire" not in text
+    once = ["ld.relaxed", "fence.acquire"] if target == "sm_90" and version >= 8.7 else ["ld.acquire"]
+    assert re.findall(r"(\w+\.\w+)\.gpu", text) == once
     assert assemble(kernel, text).registers
 
 

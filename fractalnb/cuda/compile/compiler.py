@@ -13,7 +13,7 @@ from fractalnb.cuda.compile.assembler import MISSING_EXTRA, Assembled, assemble
 from fractalnb.cuda.compile.preparation import prepare
 from fractalnb.data.errors import DeviceError
 from fractalnb.ir.launch import Kernel
-from fractalnb.isa.instructions import ACQUIRE_FENCE, QUICK_ACQUIRE_FENCE, TENSOR_MAP_BYTES, TENSOR_MAPS_PARAMETER
+from fractalnb.isa.instructions import TENSOR_MAP_BYTES, TENSOR_MAPS_PARAMETER
 from fractalnb.isa.targets import find_target
 
 __all__ = ["Assembled", "assemble", "compile_ptx", "entry_name"]
@@ -87,9 +87,11 @@ def _finish(kernel: Kernel, text: str) -> str:
     text = re.sub(r"^.*NumbaEnv.*\n", "", text, flags=re.MULTILINE).replace(entry[1], entry_name(kernel))
     if re.search(r"\b(wgmma|setmaxnreg|multicast)[.:]", text):
         text = re.sub(r"^\.target sm_90\b", ".target sm_90a", text, flags=re.MULTILINE)
+    # An acquiring load empties the processor's L1 cache, under every other warp too. So where PTX has a fence that only
+    # acquires, a wait spins on relaxed loads and acquires once. A fence that also releases costs more than that saves.
     version = re.search(r"^\.version (\d+)\.(\d+)", text, re.MULTILINE)
     if version and (int(version[1]), int(version[2])) >= (8, 7) and find_target(kernel.target).capability >= (9, 0):
-        text = text.replace(ACQUIRE_FENCE, QUICK_ACQUIRE_FENCE)
+        text = re.sub(r"(bra DONE; AGAIN: ld)\.acquire(.*bra AGAIN;)", r"\1.relaxed\2 fence.acquire.gpu;", text)
     # Dynamic shared memory is declared with its dtype's alignment, but is read as vectors.
     text = re.sub(r"(\.extern \.shared \.align) [1248] ", r"\1 16 ", text)
 
