@@ -74,9 +74,8 @@ def _unflattened(step: Step, shapes: dict[int, Shape]) -> list[Any]:
             after[number] = _in_shape(step, step.after[number], shape, known, {})
             known[step.after[number]] = reshape(after[number], step.before[number].type.shape)
             known |= dict.fromkeys(views(step.after[number], shape), after[number])
-        return [after.get(n, x) for n, x in enumerate(step.evaluate(step.after, known))], step.evaluate(
-            step.outputs, known
-        )
+        following = [after.get(number, x) for number, x in enumerate(step.evaluate(step.after, known))]
+        return following, step.evaluate(step.outputs, known)
 
     starts = [reshape(wrap(x), shapes[n]) if n in shapes else wrap(x) for n, x in enumerate(step.initial)]
     lasts, outputs = sequential.map_accum(advance, list(map(wrap, step.lists)), starts, step.scan.attributes["reverse"])

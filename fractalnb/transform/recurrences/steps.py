@@ -106,6 +106,8 @@ class _Rewriter(Copier):
         if replacement is None:
             return results
         statements.pop()
-        self.changed = True
+        first, self.changed = len(statements), True
         with self.tracing(copy):
-            return [value.variable for value in replacement()]
+            results = [value.variable for value in replacement()]
+        self._producers |= {value: each for each in statements[first:] for value in each.results}
+        return results

@@ -81,6 +81,16 @@ def test_a_flat_state_of_small_blocks_scans_like_the_blocks(device):
         assert_agrees(each.on(device, schedule=IN_CHUNKS), *numbers([0, 50, 1], shape=(8,)))
 
 
+def test_a_flat_state_may_go_through_an_inner_scan():
+    def turned(h):
+        return (h.reshape(4, 2) @ TURN).reshape(8)
+
+    def row(xs):
+        return ft.scan(lambda h, x: ft.fold(lambda g, u: turned(g) + u * x, xs, init=turned(h)), xs, init=ft.ones(8))
+
+    assert_agrees(ft.program(lambda xss: ft.map(row, xss)).on("cpu"), numbers([3, 0, 2], shape=(8,))[0])
+
+
 def test_a_flat_state_keeps_its_stopped_gradient():
     program = scanning(lambda h, a, b: ft.stop_gradient((h.reshape(4, 2) @ TURN).reshape(8)) * a + b, ft.ones(8))
     assert_agrees(differentiated(program).on("cpu"), *numbers([5, 2], shape=(8,)))
