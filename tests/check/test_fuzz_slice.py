@@ -11,7 +11,8 @@ from fractalnb.ir.schedule import Schedule
 from fractalnb.ir.skeleton import walk
 from fractalnb.transform.pipeline import optimize
 
-SLICE = [*range(60), 995, 2771]  # an empty list of weights for tensor cores; a loop with no init
+# The last three draw an empty list of weights for tensor cores, a loop with no init, and an update of an empty tensor.
+SLICE = [*range(60), 995, 2771, 1_640_970]
 
 
 @pytest.fixture(autouse=True)

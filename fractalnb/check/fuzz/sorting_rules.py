@@ -66,7 +66,7 @@ def scatter(scope: Scope) -> None:
 def update(scope: Scope) -> None:
     whole = scope.pick(lambda value: (value.depth or value.shape) and value.kind != "bool")
     count = whole.known_length if whole.depth else whole.shape[0]
-    if not count and not scope.reckless():
+    if whole.depth and not count and not scope.reckless():
         whole, count = scope.let(f"ft.join({whole}, ft.repeat({whole}.get(0, 1), 2))", whole), 2
     first, second = (some_number(scope, -(count or 2), (count or 2) - 1) for _ in "ab")
     if whole.depth < 2 and scope.chance(0.5):
