@@ -84,9 +84,11 @@ def _unflattened(step: Step, shapes: dict[int, Shape]) -> list[Any]:
 
 def _in_shape(step: Step, value: Value, shape: Shape, known: dict[Value, Any], done: dict[Value, Any]) -> Any:
     """Trace `value` reshaped. The reshape moves up through elementwise work, where it may undo an earlier one."""
+    if value in done:
+        return done[value]
+    if not value.type.shape:
+        return step.evaluate([value], known)[0]
     producer = step.producers[value] if step.states_in(value) and value not in known else None
-    if value in done or not value.type.shape:
-        return done[value] if value in done else step.evaluate([value], known)[0]
     if producer and _is_view(producer):
         done[value] = _in_shape(step, producer.operands[0], shape, known, done)
     elif (

@@ -132,7 +132,7 @@ class _Gatherer:
             for reads, others in output.sums:
                 alone = len(reads) == 1 and not others and not reads[0].after
                 for read in reads:
-                    vector, scale = self._split("q", [read.query], "row")
+                    vector, scale = self._split("q", [read.query], "row", guards=[[]])
                     dtype = output.value.type.dtype if alone else found.precision.wide
                     name, new = f"read{len(found.reads)}", read.is_new
                     divides = bool(scale) and any(x.role == "over" for term in read.query for x in term.factors)
@@ -190,12 +190,14 @@ class _Gatherer:
         traces = [functools.partial(trace, terms, own) for terms, own in zip(slots, guards, strict=True)]
         return self._add(name, side, traces, (key, dtype), fill)
 
-    def _split(self, name: str, slots: Slots, side: Side, guards: Slots | None = None) -> tuple[str | None, str | None]:
+    def _split(self, name: str, slots: Slots, side: Side, guards: Slots) -> tuple[str | None, str | None]:
         """A vector, and the number that scales it. A condition goes with both, since it may hide a NaN in either."""
         form, vectors, scales = self._form, [], []
         if not any(slots):
             return None, None
-        for terms in slots:
+        for terms, own in zip(slots, guards, strict=True):
+            if len(own) == 1:  # which does the work of the conditions that it repeats
+                terms = [form.apart(term, self._conditions(own[0])) for term in terms]
             along = [(*form.along(x, self._labels[side][0]), *self._conditions(x)) for x in terms]
             if len({form.name_of_all(each) for each in along}) == 1:
                 vectors.append([Term(factors=along[0])])
@@ -213,38 +215,23 @@ class _Gatherer:
         return tuple(each for each in term.conditions if not each.axes & {self._form.row, self._form.column})
 
     def _write(self, name: str, writes: Sequence[normal_form.Write]) -> Write:
-        form, feedback, guards = self._form, None, [self._guards(write) for write in writes]
-
-        def split(name: str, slots: Slots, side: Side) -> tuple[str | None, str | None]:
-            """A single guard does the work of the conditions that it repeats."""
-            pairs = zip(slots, guards, strict=True)
-            slots = [
-                [form.apart(x, self._conditions(own[0])) for x in xs] if len(own) == 1 else xs for xs, own in pairs
-            ]
-            return self._split(name, slots, side, guards)
-
+        form, feedback = self._form, None
+        # A token that is skipped may hold NaN anywhere. So all that it gives to a product is made zero.
+        guards = [form.guards([*write.values, *write.feedback], write.key) for write in writes]
         key = self._add_sums("k", "row", [[Term(factors=write.key)] for write in writes], False, guards=guards)
-        value, scale = split("v", [write.values for write in writes], "column")
+        value, scale = self._split("v", [write.values for write in writes], "column", guards)
         if writes[0].feedback:
             slots = [write.feedback for write in writes]
             decay = form.decay[0].factors if len(form.decay) == 1 and form.decay[0].number == 1 else ()
             # What reads the state after its decay is a vector of its own, often the key, and needs no copy.
             is_decayed = bool(decay) and all(self._has(term, decay) for terms in slots for term in terms)
             slots = [[form.apart(term, decay) for term in terms] for terms in slots] if is_decayed else slots
-            vector, factor = split("p", slots, "row")
+            vector, factor = self._split("p", slots, "row", guards)
             feedback = Read("feedback", vector or "", factor, is_decayed, False, True, self._found.precision.wide)
         return Write(name, key, value, scale, feedback)
 
     def _has(self, term: Term, factors: Sequence[Factor]) -> bool:
         return len(term.factors) - len(self._form.apart(term, factors).factors) == len(factors)
-
-    def _guards(self, write: normal_form.Write) -> list[Term]:
-        """The conditions under which a token writes anything, or none if it always does.
-
-        A token that is skipped may hold NaN anywhere. So all that it gives to a product is made zero.
-        """
-        found = [(term * Term(factors=write.key)).conditions for term in (*write.values, *write.feedback)]
-        return list({self._form.name_of_all(each): Term(factors=each) for each in found}.values()) * all(found)
 
     # Decays
 
@@ -301,7 +288,7 @@ class _Gatherer:
         own = term.factors[0].value.type.dtype if alone else precision.wide
         return self._add(name, side, [functools.partial(self._sum, terms, side, own)], (name, side), fill)
 
-    def _resets(self, stays: Sequence[Sequence[Factor]], at: At) -> Any:
+    def _resets(self, stays: Sequence[tuple[Factor, ...]], at: At) -> Any:
         """1 where no term keeps anything of the state."""
-        kept = self._form.expander.any_holds([Term(factors=tuple(each)) for each in stays], self._form.batch, at)
+        kept = self._form.expander.any_holds([Term(factors=each) for each in stays], self._form.batch, at)
         return convert(pointwise("invert", kept), self._found.precision.wide)

@@ -28,7 +28,6 @@ from fractalnb.transform.recurrences.interchange import interchange_loops
 from fractalnb.transform.recurrences.normal_form import Elementwise, MatrixForm, Output, find_form, is_matrix, sides_of
 from fractalnb.transform.recurrences.parts import split_states
 from fractalnb.transform.recurrences.peeling import unpeel_scans
-from fractalnb.transform.recurrences.polynomials import Term
 from fractalnb.transform.recurrences.steps import Refusal, Step, rewrite_scans
 from fractalnb.transform.recurrences.tiles import SIDE
 from fractalnb.transform.recurrences.unrolling import is_short, straighten_steps
@@ -210,9 +209,8 @@ def _output(form: MatrixForm, output: Output, reads: Any, at: Callable[[Value], 
             value = reshape(next(reads)[:, : shape[-1]], shape)
             value = value * expander.product(read.after, labels, at, value.dtype) if read.after else value
             # A query of zeros does not hide a NaN in the state, as the user's `where` does.
-            guards = [term * Term(factors=read.after) for term in read.query]
-            hides = all(term.conditions for term in guards)
-            terms.append(pointwise("where", expander.any_holds(guards, labels, at), value, 0) if hides else value)
+            guards = form.guards(read.query, read.after)
+            terms.append(pointwise("where", expander.any_holds(guards, labels, at), value, 0) if guards else value)
         wide = terms[0].dtype if terms else dtype
         terms += [expander.product(term.factors, labels, at, wide) * term.number for term in others]
         parts.append(reshape(convert(functools.reduce(operator.add, terms), dtype), (1, *shape)))

@@ -87,6 +87,11 @@ class MatrixForm:
             kept += [factor] * (surplus[self.name_of(factor)] < 0)
         return replace(term, factors=tuple(kept))
 
+    def guards(self, terms: Sequence[Term], shared: tuple[Factor, ...]) -> list[Term]:
+        """The conditions under which one of `terms`, times `shared`, counts; or none if one always does."""
+        found = [(term * Term(factors=shared)).conditions for term in terms]
+        return list({self.name_of_all(each): Term(factors=each) for each in found}.values()) if all(found) else []
+
     def name_of(self, factor: Factor) -> Hashable:
         return self.expander.key(factor.value), factor.labels, factor.role, factor.shape
 
